@@ -9,7 +9,7 @@ use super::Job;
 use crate::{
     lock::fresh_name,
     report::{Row, Unit},
-    turns::{self, Operation, operation},
+    turns::{Operation, Turns, operation},
 };
 
 /// The most that `lease run` may take, as a share of `etcdctl lock`.
@@ -32,14 +32,14 @@ pub(super) async fn run(job: &Job) -> Result<Vec<Row>> {
         ("list", &["list", &name]),
         ("note", &["note", &name, "some text"]),
     ] {
-        let [ours, flock] = turns::time([&lease(args), &flock]).await?;
+        let [ours, flock] = Turns::SHORT.time([&lease(args), &flock]).await?;
         rows.push(job.row(what, Unit::Seconds, ours).against("flock", flock));
     }
     if job.plan.name == "etcd" {
         let etcdctl =
             command(job, "etcdctl", &["--endpoints", &job.address(), "lock", &name, "true"]);
         let [ours, peer] =
-            turns::time([&lease(&["run", &fresh_name(), "--", "true"]), &etcdctl]).await?;
+            Turns::SHORT.time([&lease(&["run", &fresh_name(), "--", "true"]), &etcdctl]).await?;
         let row = job.row("run beside etcdctl", Unit::Seconds, ours);
         rows.push(row.against("etcdctl lock", peer).at_most(MOST));
     }

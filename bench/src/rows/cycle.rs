@@ -1,21 +1,20 @@
-//! An acquire and a release that nobody contends. The sides take short turns, so that whatever else
-//! the machine does falls on all alike.
+//! An acquire and a release that nobody contends.
 
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use tokio::task::JoinSet;
+use tokio::{sync::Mutex, task::JoinSet};
 
 use super::{Job, Side};
 use crate::{
     lock::{Lock, fresh_name},
     report::{Figure, Row, Unit},
     stores::Baseline,
+    turns::{Turns, operation},
 };
 
 const SIDES: [Side; 3] = [Side::Ours, Side::Peer, Side::Floor];
-const TURNS: usize = 40;
-const TURN: Duration = Duration::from_millis(50);
+const TURNS: Turns = Turns(40, Duration::from_millis(50));
 const NAMES: usize = 256;
 
 /// A lock whose connection, script and record are ready.
@@ -40,18 +39,12 @@ pub(super) async fn near(job: &Job) -> Result<Row> {
 pub(super) async fn time(job: &Job, address: &str) -> Result<Row> {
     let mut locks = Vec::new();
     for side in SIDES {
-        locks.push(warm_lock(job, side, address).await?);
+        locks.push(Mutex::new(warm_lock(job, side, address).await?));
     }
-    let mut times = SIDES.map(|_| Vec::new());
-    for side in turns() {
-        let turn = Instant::now();
-        while turn.elapsed() < TURN {
-            let began = Instant::now();
-            locks[side].cycle().await?;
-            times[side].push(began.elapsed());
-        }
-    }
-    let [ours, peer, floor] = times.map(Figure::of_times);
+    let cycles = [0, 1, 2].map(|side| &locks[side]);
+    let cycles =
+        cycles.map(|lock| operation(move || async move { lock.lock().await.cycle().await }));
+    let [ours, peer, floor] = TURNS.time(cycles.each_ref()).await?;
     let row = Row::new(&job.name, Unit::Seconds, ours);
     let row = match job.plan.baseline {
         Baseline::Peer => row.against(job.plan.peer, peer),
@@ -84,12 +77,12 @@ pub(super) async fn throughput(job: &Job) -> Result<Row> {
         }
     }
     let mut rates = SIDES.map(|_| Vec::new());
-    for side in turns() {
+    for side in TURNS.order::<3>() {
         let (turn, mut tasks, mut total) = (Instant::now(), JoinSet::new(), 0);
         for mut lock in locks[side].drain(..) {
             tasks.spawn(async move {
                 let mut cycles = 0_u32;
-                while turn.elapsed() < TURN * 2 {
+                while turn.elapsed() < TURNS.1 * 2 {
                     lock.cycle().await?;
                     cycles += 1;
                 }
@@ -106,13 +99,4 @@ pub(super) async fn throughput(job: &Job) -> Result<Row> {
     let [ours, peer, floor] = rates.map(|rates| Figure::median(rates).without_tail());
     let row = Row::new(&job.name, Unit::PerSecond, ours).against(job.plan.peer, peer);
     Ok(Row { floor: Some(floor), ..row.at_least(least) })
-}
-
-/// Indexes of [`SIDES`], shuffled in each round so that none always follows the same one.
-fn turns() -> impl Iterator<Item = usize> {
-    (0..TURNS).flat_map(|_| {
-        let mut round = [0, 1, 2];
-        fastrand::shuffle(&mut round);
-        round
-    })
 }

@@ -11,7 +11,7 @@ use tokio::sync::Mutex;
 use super::features::MOST_GROWTH;
 use crate::{
     report::{Row, Unit},
-    turns::{self, Operation, operation},
+    turns::{Operation, Turns, operation},
 };
 
 pub(super) const NAME: &str = "downing";
@@ -34,7 +34,7 @@ pub(super) async fn run() -> Result<Vec<Row>> {
             (Mutex::new(roster), &members[..size * 3 / 5])
         });
         let ticks = rosters.each_ref().map(|(roster, heard)| tick(strategy, roster, heard));
-        let [five, hundred, thousand] = turns::time(ticks.each_ref()).await?;
+        let [five, hundred, thousand] = Turns::SHORT.time(ticks.each_ref()).await?;
         let row =
             |size, time| Row::new(format!("{NAME}, {name}, {size} members"), Unit::Seconds, time);
         rows.push(row(5, five));

@@ -1,22 +1,17 @@
 //! Each operation of a lease, against the fewest bare requests that could do its job.
 
-use std::time::Instant;
-
 use anyhow::{Context, Result, ensure};
 use futures_util::StreamExt;
 use lease_core::{Client, Note};
 use leasehold::{Lock, Once, blocking};
-use tokio::{
-    sync::{Mutex, Notify},
-    task::spawn_blocking,
-};
+use tokio::sync::{Mutex, Notify};
 
-use super::Job;
+use super::{Job, recipes::cycle};
 use crate::{
     load::Leases,
     lock::{Record, fresh_name},
-    report::{Figure, Row, Unit},
-    turns::{self, Operation, operation},
+    report::{Row, Unit},
+    turns::{Operation, Turns, operation},
 };
 
 /// The most that an operation may take, in multiples of its floor.
@@ -71,7 +66,7 @@ impl Features<'_> {
         ours: Operation<'a>,
         (name, floor): (&'static str, Operation<'a>),
     ) -> Result<Row> {
-        let [ours, floor] = turns::time([&ours, &floor]).await.context(what.to_owned())?;
+        let [ours, floor] = Turns::SHORT.time([&ours, &floor]).await.context(what.to_owned())?;
         Ok(self.job.row(what, Unit::Seconds, ours).against(name, floor).at_most(MOST))
     }
 
@@ -131,7 +126,7 @@ impl Features<'_> {
         let run_once = operation(|| async {
             once.run(&fresh_name(), |_| async { anyhow::Ok(()) }).await?.context("it was skipped")
         });
-        let [few_names, many_names] = turns::time([&cycle(&few), &cycle(&many)]).await?;
+        let [few_names, many_names] = Turns::SHORT.time([&cycle(&few), &cycle(&many)]).await?;
         let names = self.job.row("20 names at once", Unit::Seconds, many_names);
         Ok(vec![
             self.compare("election", election, two()).await?,
@@ -154,7 +149,7 @@ impl Features<'_> {
                 ensure!(listed == count, "{listed} of {count} leases were listed");
                 Ok(())
             });
-            figures.extend(turns::time([&list]).await?);
+            figures.extend(Turns::SHORT.time([&list]).await?);
             leases.release().await;
         }
         let row = self.job.row(&format!("list of {many}"), Unit::Seconds, figures.remove(1));
@@ -163,33 +158,24 @@ impl Features<'_> {
 
     /// An acquire, a note, a status and a release, from a plain thread and from a task.
     async fn blocking(&self) -> Result<Row> {
-        const TURNS: usize = 100;
         let (name, text) = (fresh_name(), self.text(SIZES[0].0));
-        let (mut plain, mut tasks) = (Vec::new(), Vec::new());
-        for _ in 0..TURNS {
-            let (lease, began) = (self.client.lease(&name)?, Instant::now());
+        let given = (blocking::Client::from(self.client.clone()), name.clone(), text.clone());
+        let plain = move || {
+            let (client, name, text) = &given;
+            let lease = client.lease(name)?;
+            let guard = lease.wait()?;
+            guard.set_note(text)?;
+            lease.status()?;
+            Ok(guard.release()?)
+        };
+        let task = operation(|| async {
+            let lease = self.client.lease(&name)?;
             let guard = lease.wait().await?;
-            guard.set_note(&*text).await?;
+            guard.set_note(&text).await?;
             lease.status().await?;
-            guard.release().await?;
-            tasks.push(began.elapsed());
-
-            let (lease, text) =
-                (blocking::Client::from(self.client.clone()).lease(&name)?, text.clone());
-            let thread = std::thread::spawn(move || {
-                let began = Instant::now();
-                let guard = lease.wait()?;
-                guard.set_note(text)?;
-                lease.status()?;
-                guard.release().map(|()| began.elapsed())
-            });
-            plain.push(spawn_blocking(|| thread.join().expect("the thread panicked")).await??);
-        }
-        let row = self.job.row("blocking", Unit::Seconds, Figure::of_times(plain));
-        Ok(row.against("async", Figure::of_times(tasks)).at_most(MOST))
+            Ok(guard.release().await?)
+        });
+        let [plain, task] = Turns::SHORT.time_blocking(plain, &task).await?;
+        Ok(self.job.row("blocking", Unit::Seconds, plain).against("async", task).at_most(MOST))
     }
-}
-
-fn cycle(lock: &Lock) -> Operation<'_> {
-    operation(move || async move { Ok(lock.wait().await?.release().await?) })
 }

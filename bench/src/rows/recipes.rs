@@ -1,6 +1,6 @@
 //! The cycle of a permit, a shared lock and the blocking API, each against that of a lease.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Result;
 use lease_core::Client;
@@ -10,78 +10,39 @@ use tokio::task::spawn_blocking;
 use super::Job;
 use crate::{
     lock::fresh_name,
-    report::{Figure, Row, Unit},
+    report::{Row, Unit},
+    turns::{Operation, Turns, operation},
 };
 
-const TURNS: usize = 30;
-const TURN: Duration = Duration::from_millis(40);
+const TURNS: Turns = Turns(30, Duration::from_millis(40));
 
-/// One turn of cycles: of `lock`, or else of the lease `name`.
-async fn turn(
-    client: &Client,
-    name: &str,
-    lock: Option<&Lock>,
-    times: &mut Vec<Duration>,
-) -> Result<()> {
-    let turn = Instant::now();
-    while turn.elapsed() < TURN {
-        let began = Instant::now();
-        match lock {
-            Some(lock) => lock.wait().await?.release().await?,
-            None => client.lease(name)?.wait().await?.release().await?,
-        }
-        times.push(began.elapsed());
-    }
-    Ok(())
+pub(super) fn cycle(lock: &Lock) -> Operation<'_> {
+    operation(move || async move { Ok(lock.wait().await?.release().await?) })
+}
+
+fn lease_cycle<'a>(client: &'a Client, name: &'a str) -> Operation<'a> {
+    operation(move || async move { Ok(client.lease(name)?.wait().await?.release().await?) })
 }
 
 pub(super) async fn locks(job: &Job) -> Result<Vec<Row>> {
     let (client, name) = (job.ours(&job.address()).await?, fresh_name());
-    let locks = [
-        ("3 slots", Lock::semaphore(&client, &fresh_name(), 3)?),
-        ("100 slots", Lock::semaphore(&client, &fresh_name(), 100)?),
-        ("shared", Lock::shared(&client, &fresh_name())?),
-    ];
-    let (mut lease, mut times) = (Vec::new(), locks.each_ref().map(|_| Vec::new()));
-    for _ in 0..TURNS {
-        turn(&client, &name, None, &mut lease).await?;
-        for ((_, lock), times) in locks.iter().zip(&mut times) {
-            turn(&client, &name, Some(lock), times).await?;
-        }
-    }
-    let lease = Figure::of_times(lease);
-    let row = |((what, _), times): (&(&str, Lock), _)| {
-        job.row(what, Unit::Seconds, Figure::of_times(times))
-            .against("a lease", lease.clone())
-            .at_most(2.5)
+    let few = Lock::semaphore(&client, &fresh_name(), 3)?;
+    let many = Lock::semaphore(&client, &fresh_name(), 100)?;
+    let shared = Lock::shared(&client, &fresh_name())?;
+    let cycles = [lease_cycle(&client, &name), cycle(&few), cycle(&many), cycle(&shared)];
+    let [lease, locks @ ..] = TURNS.time(cycles.each_ref()).await?;
+    let row = |(what, time)| {
+        job.row(what, Unit::Seconds, time).against("a lease", lease.clone()).at_most(2.5)
     };
-    Ok(locks.iter().zip(times).map(row).collect())
+    Ok(["3 slots", "100 slots", "shared"].into_iter().zip(locks).map(row).collect())
 }
 
 pub(super) async fn blocking(job: &Job) -> Result<Row> {
     let (client, name, url) = (job.ours(&job.address()).await?, fresh_name(), job.backend.url());
-    // A thread of tokio's blocking pool counts as being inside its runtime.
-    let on_a_thread = |work: Box<dyn FnOnce() -> Result<_> + Send>| {
-        spawn_blocking(|| std::thread::spawn(work).join().expect("the thread panicked"))
-    };
-    let (mut ours, mut with_async, mut plain) = (Vec::new(), Vec::new(), None);
-    for _ in 0..TURNS {
-        turn(&client, &name, None, &mut with_async).await?;
-        let (name, url, connected) = (name.clone(), url.clone(), plain.take());
-        let (client, times) = on_a_thread(Box::new(move || {
-            let client = connected.map_or_else(|| blocking::connect(&url), Ok)?;
-            let (turn, mut times) = (Instant::now(), Vec::new());
-            while turn.elapsed() < TURN {
-                let began = Instant::now();
-                client.lease(&name)?.wait()?.release()?;
-                times.push(began.elapsed());
-            }
-            Ok((client, times))
-        }))
-        .await??;
-        plain = Some(client);
-        ours.extend(times);
-    }
-    let row = Row::new(&job.name, Unit::Seconds, Figure::of_times(ours));
-    Ok(row.against("async", Figure::of_times(with_async)).at_most(1.3))
+    let connect = std::thread::spawn(move || blocking::connect(&url));
+    let plain = spawn_blocking(|| connect.join().expect("the thread panicked")).await??;
+    let plain_name = name.clone();
+    let plain = move || Ok(plain.lease(&plain_name)?.wait()?.release()?);
+    let [ours, with_async] = TURNS.time_blocking(plain, &lease_cycle(&client, &name)).await?;
+    Ok(Row::new(&job.name, Unit::Seconds, ours).against("async", with_async).at_most(1.3))
 }
