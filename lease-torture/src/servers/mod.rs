@@ -12,6 +12,8 @@
 
 mod backend;
 mod certificates;
+#[cfg(any(feature = "postgres", feature = "redis"))]
+mod clock;
 #[cfg(feature = "dynamodb")]
 pub mod dynamodb;
 #[cfg(feature = "etcd")]

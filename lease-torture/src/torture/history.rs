@@ -101,6 +101,9 @@ impl Excuses {
         Self { overlap: true, old_tokens: true, errors: true, lost_writes: true };
     /// The same, on a store whose tokens follow a clock.
     pub(crate) const LOST_GRANTS: Self = Self { old_tokens: false, ..Self::LOST_DATA };
+    /// What is left of that on a store that waits out the grants that it has forgotten.
+    pub(crate) const LOST_WRITES: Self =
+        Self { overlap: false, old_tokens: false, errors: false, lost_writes: true };
 }
 
 impl fmt::Display for Grant {

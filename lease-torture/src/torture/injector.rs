@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{
-    Kind, Settings, Topology, WAIT_LIMIT, WORKERS, check,
+    Kind, Settings, WAIT_LIMIT, WORKERS, check,
     history::{Event, Fault, Nanos, now},
     poll::wait_at_most,
     protocol::Skew,
@@ -33,7 +33,6 @@ pub(super) struct Injector {
     pub(super) servers: Box<dyn Backend>,
     recorder: Arc<Recorder>,
     ttl: Duration,
-    topology: Topology,
     /// Workers in the middle of a fault. Two at once would hide each other.
     taken: Mutex<[bool; WORKERS]>,
     _dir: TempDir,
@@ -49,7 +48,7 @@ impl Injector {
         let start = |n| WorkerProcess::start(n, settings, &*servers, recorder.clone(), dir.path());
         let workers = try_join_all((0..WORKERS).map(start)).await?;
         let (ttl, taken) = (settings.ttl, Mutex::default());
-        Ok(Self { workers, servers, recorder, ttl, topology: settings.topology, taken, _dir: dir })
+        Ok(Self { workers, servers, recorder, ttl, taken, _dir: dir })
     }
 
     pub(super) async fn run_round(&self, round: &Round) -> Result<()> {
@@ -118,9 +117,7 @@ impl Injector {
         let holder = &self.workers[worker];
         let fault = ServerFault { planned, ttl: self.ttl, holder: &holder.network };
         let effect = timeout(WAIT_LIMIT * 5, self.servers.inject(&fault)).await;
-        let mut effect = effect.context("the servers did not come back")??;
-        effect.excuses.lost_writes |=
-            self.topology.is_asynchronous() || matches!(planned.kind, Kind::Restore | Kind::Wipe);
+        let effect = effect.context("the servers did not come back")??;
         if effect.excuses.old_tokens {
             // Meanwhile only the fence protects the counters.
             sleep(self.ttl * 3 / 2).await;

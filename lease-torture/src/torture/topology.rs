@@ -7,7 +7,7 @@ use clap::ValueEnum;
 
 use super::Kind;
 #[cfg(feature = "redis")]
-use crate::servers::redis::{Deployment, Hosted, REDIS, Standalone, SteppedClock, VALKEY};
+use crate::servers::redis::{Deployment, Hosted, REDIS, Standalone, VALKEY};
 use crate::servers::{self, Backend};
 
 /// A deployment to torture.
@@ -37,6 +37,8 @@ pub enum Topology {
     Dynamodb,
     /// A primary and an asynchronous standby that is promoted
     Postgres,
+    /// One PostgreSQL whose wall clock is stepped
+    PostgresClock,
     /// Three ZooKeeper servers
     Zookeeper,
     /// One MinIO
@@ -48,7 +50,9 @@ impl Topology {
         use Kind::*;
         let own: &[Kind] = match self {
             Self::Redis | Self::Valkey => &[Wipe, Flush],
-            Self::RedisClock => return vec![ServerFreeze, ClockBack, ClockForward],
+            Self::RedisClock | Self::PostgresClock => {
+                return vec![ServerFreeze, ClockBack, ClockForward];
+            }
             Self::RedisEndpoint => &[Wipe, Flush, Failover, Strand, ReplicationCut],
             Self::RedisSentinel | Self::RedisCluster => {
                 &[Wipe, Flush, Failover, Strand, ReplicationCut, QuorumLoss]
@@ -69,14 +73,6 @@ impl Topology {
             _ => &[],
         };
         [&[ServerKill, ServerFreeze, Restore], own].concat()
-    }
-
-    /// Whether the store answers before a write is on its disk, or on every server that can take over.
-    pub(super) fn is_asynchronous(self) -> bool {
-        !matches!(
-            self,
-            Self::EtcdCluster | Self::K8s | Self::Dynamodb | Self::Zookeeper | Self::Minio
-        )
     }
 
     /// Whether clients of 0.1.0 keep the promises through this fault, among themselves.
@@ -111,7 +107,7 @@ impl Topology {
             #[cfg(feature = "redis")]
             Self::Valkey => Box::new(Standalone::start_with_log(VALKEY, Some(ttl)).await?),
             #[cfg(feature = "redis")]
-            Self::RedisClock => Box::new(SteppedClock::start(ttl).await?),
+            Self::RedisClock => Box::new(servers::redis::WithSteppedClock::start(ttl).await?),
             #[cfg(feature = "redis")]
             Self::RedisEndpoint => Box::new(Hosted::start_for_torture(ttl, naive).await?),
             #[cfg(feature = "redis")]
@@ -127,6 +123,8 @@ impl Topology {
             Self::Dynamodb => Box::new(servers::dynamodb::Proxied::start_failing(seed).await?),
             #[cfg(feature = "postgres")]
             Self::Postgres => Box::new(servers::postgres::start_for_torture(ttl).await?),
+            #[cfg(feature = "postgres")]
+            Self::PostgresClock => Box::new(servers::postgres::WithSteppedClock::start(ttl).await?),
             #[cfg(feature = "zookeeper")]
             Self::Zookeeper => Box::new(servers::zookeeper::start_for_torture(ttl).await?),
             #[cfg(feature = "object-store")]

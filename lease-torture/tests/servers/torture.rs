@@ -55,6 +55,7 @@ survives! {
     "etcd" etcd_cluster: "leader-freeze" and "restore",
     "k8s" k8s: "server-kill" and "new-ca",
     "dynamodb" dynamodb: "server-errors" and "wipe",
+    "postgres" postgres_clock: "clock-back" and "clock-forward",
 }
 
 #[cfg(feature = "redis")]

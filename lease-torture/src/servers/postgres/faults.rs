@@ -1,4 +1,4 @@
-//! The faults of a primary with an asynchronous standby. Lost data excuses nothing.
+//! The faults of a primary with an asynchronous standby. Lost data excuses only a lost note or revoke.
 
 use std::{
     net::SocketAddr,
@@ -13,7 +13,7 @@ use tokio::time::sleep;
 use super::{POSTGRES_18, Postgres, target::BACK_UP};
 use crate::{
     servers::{Backend, Rules, Server},
-    torture::{Effect, Kind, ServerFault},
+    torture::{Effect, Excuses, Kind, ServerFault},
 };
 
 pub(crate) const FAULTS: &[Kind] =
@@ -79,7 +79,7 @@ impl Pair {
         self.cut_replication(false).await?;
         fault.holder.heal().await?;
         old.rebuild_from(new).await?;
-        Ok(Effect::new(proof))
+        Ok(Effect::new(proof).excusing(Excuses::LOST_WRITES))
     }
 
     /// Replaces the rows. Without the server's own row, the table knows that it has lost some.
@@ -88,7 +88,8 @@ impl Pair {
             "LOCK leasehold; SELECT count(*) FROM leasehold; DELETE FROM leasehold; {with}"
         );
         let rows = self.roles()[0].sql(&sql).await?;
-        Ok(Effect::new((rows != "0").then(|| format!("rows dropped: {rows}"))))
+        let proof = (rows != "0").then(|| format!("rows dropped: {rows}"));
+        Ok(Effect::new(proof).excusing(Excuses::LOST_WRITES))
     }
 }
 

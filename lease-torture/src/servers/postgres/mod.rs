@@ -1,6 +1,7 @@
 //! PostgreSQL servers, their standbys, and PgBouncer.
 
 mod bouncer;
+mod clock;
 mod faults;
 mod target;
 mod unprivileged;
@@ -11,8 +12,11 @@ use anyhow::{Context, Result, ensure};
 use leasehold::postgres::tokio_postgres::{self, Client, NoTls, SimpleQueryMessage};
 use tokio::process::Command;
 
-pub(crate) use self::faults::{FAULTS, start_for_torture};
 pub use self::{bouncer::Bouncer, target::Database};
+pub(crate) use self::{
+    clock::WithSteppedClock,
+    faults::{FAULTS, start_for_torture},
+};
 use super::{Program, Server};
 
 /// The newest version.

@@ -1,4 +1,4 @@
-//! The faults of Redis under Sentinel or as a cluster. Lost data excuses nothing.
+//! The faults of Redis under Sentinel or as a cluster. Lost data excuses only a lost note or revoke.
 
 use std::{fs, net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     servers::{Backend, Rules, Server},
-    torture::{Disk, Effect, Kind, ServerFault, Topology},
+    torture::{Disk, Effect, Excuses, Kind, ServerFault, Topology},
 };
 
 /// A Sentinel that has been stalled does nothing for 30 s.
@@ -204,6 +204,8 @@ impl Backend for Deployment {
             _ => self.one_goes_down(primary, fault).await?,
         };
         self.settle().await?;
-        Ok(effect)
+        // The others can end in a failover to a replica that lacks the latest writes.
+        let is_kept = matches!(fault.planned.kind, Kind::QuorumLoss | Kind::NewCredentials);
+        Ok(if is_kept { effect } else { effect.excusing(Excuses::LOST_WRITES) })
     }
 }

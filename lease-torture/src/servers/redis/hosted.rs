@@ -19,7 +19,7 @@ use super::{
 };
 use crate::{
     servers::{Backend, Program, Server, free_port},
-    torture::{Disk, Effect, Kind, ServerFault},
+    torture::{Disk, Effect, Excuses, Kind, ServerFault},
 };
 
 /// Two servers and their endpoint.
@@ -210,6 +210,7 @@ impl Backend for Hosted {
             _ => self.one_goes_down(fault).await?,
         };
         self.attach_replica().await?;
-        Ok(effect)
+        // Any of these can end in a failover to a replica that lacks the latest writes.
+        Ok(effect.excusing(Excuses::LOST_WRITES))
     }
 }

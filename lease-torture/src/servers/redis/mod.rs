@@ -10,7 +10,7 @@ mod target;
 use anyhow::Result;
 use leasehold::redis::redis::{self, FromRedisValue, aio::MultiplexedConnection};
 
-pub(crate) use self::clock::SteppedClock;
+pub(crate) use self::clock::WithSteppedClock;
 pub(crate) use self::faults::Deployment;
 pub use self::hosted::Hosted;
 pub use self::replicated::{DOWN_AFTER, Failover, Member, Replicated, SERVICE};

@@ -1,7 +1,7 @@
 //! One Redis or Valkey that clients do not take for durable.
 //!
-//! With default settings even lost data excuses nothing: a server that has forgotten
-//! waits out the horizon, and its tokens follow its clock.
+//! With default settings lost data excuses only a lost note or revoke: a server that has
+//! forgotten waits out the horizon, and its tokens follow its clock.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use leasehold::redis::redis::InfoDict;
 use super::{PASSWORD, Redis};
 use crate::{
     servers::{Backend, Program, Requests, Server},
-    torture::{Disk, Effect, Kind, ServerFault},
+    torture::{Disk, Effect, Excuses, Kind, ServerFault},
 };
 
 /// The option for a horizon that is longer than some workers' TTLs, and shorter than others'.
@@ -22,7 +22,7 @@ pub(super) fn short_horizon(ttl: Duration) -> String {
 
 /// What came of a flush of this many keys.
 pub(super) fn flushed(keys: usize) -> Effect {
-    Effect::new((keys > 0).then(|| format!("keys dropped: {keys}")))
+    Effect::new((keys > 0).then(|| format!("keys dropped: {keys}"))).excusing(Excuses::LOST_WRITES)
 }
 
 /// A server whose URL lacks `durable=true`, so it grants nothing until the horizon has passed.
@@ -85,6 +85,7 @@ impl Backend for Standalone {
         let damage = self.disk.damage(server, fault.planned.kind);
         let effect = fault.outage("the server", &[server], probe(), damage).await?;
         server.wait_until(probe).await?;
-        Ok(effect)
+        let lost = matches!(fault.planned.kind, Kind::Wipe | Kind::Restore);
+        Ok(if lost { effect.excusing(Excuses::LOST_WRITES) } else { effect })
     }
 }
