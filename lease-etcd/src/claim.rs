@@ -229,6 +229,7 @@ impl Call<'_> {
         state: &State,
         own: &Entry,
     ) -> Result<Granted, Error> {
+        self.context.records.remember(&claim.name, &state.record, state.record_modified);
         let mut table = self.table();
         let key = table.same_key(claim.id, first)?;
         (key.mirror, key.has_held) = (None, true);

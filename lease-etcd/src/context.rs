@@ -17,6 +17,7 @@ use crate::{
     connection::{Connection, Member, Source},
     keys::Keys,
     mirror::Mirrors,
+    note::Records,
     rivals::Rivals,
     table::Table,
 };
@@ -33,13 +34,14 @@ pub(crate) struct Context {
     pub(crate) queueing: Mutex<HashMap<Name, usize>>,
     pub(crate) rivals: Rivals,
     pub(crate) mirrors: Mirrors,
+    pub(crate) records: Records,
     pub(crate) is_sweeping: AtomicBool,
 }
 
 impl Context {
     pub(crate) fn new(source: Source, config: EtcdConfig) -> Arc<Self> {
         let (link, secrets, table, claiming, queueing) = Default::default();
-        let (rivals, mirrors, is_sweeping) = Default::default();
+        let (rivals, mirrors, records, is_sweeping) = Default::default();
         Arc::new(Self {
             source,
             config,
@@ -50,6 +52,7 @@ impl Context {
             queueing,
             rivals,
             mirrors,
+            records,
             is_sweeping,
         })
     }

@@ -33,6 +33,7 @@ mod leases;
 mod leave;
 mod list;
 mod mirror;
+mod note;
 mod place;
 mod queue;
 mod record;

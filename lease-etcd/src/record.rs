@@ -141,11 +141,28 @@ pub(crate) struct Record {
     offset: u64,
     /// The create revision and the token of whoever held at the last advance.
     pinned: Option<(i64, FencingToken)>,
-    pub(crate) note_version: u64,
-    pub(crate) note: String,
+    note_version: u64,
+    note: String,
 }
 
 impl Record {
+    /// The record with `note`, if that is its next one.
+    pub(crate) fn with_note(&self, note: &Note) -> Option<Self> {
+        let is_next = self.note_version.checked_add(1) == Some(note.version);
+        is_next.then(|| Self { note_version: note.version, note: note.text.clone(), ..*self })
+    }
+
+    pub(crate) fn without_text(&self) -> Self {
+        Self { note: String::new(), ..*self }
+    }
+
+    /// Stores it if `holder` is true, and the stored record was last `modified` at that revision.
+    pub(crate) fn write(&self, keys: &Keys, holder: Compare, modified: i64) -> Txn {
+        let is_unchanged = Compare::mod_revision(&*keys.record, CompareOp::Equal, modified);
+        let put = TxnOp::put(&*keys.record, encode(self), None);
+        Txn::new().when([holder, is_unchanged]).and_then([put])
+    }
+
     fn token(&self, created: i64) -> Option<FencingToken> {
         match self.pinned {
             Some((pinned, token)) if pinned == created => Some(token),
@@ -169,7 +186,7 @@ pub(crate) struct State {
     revision: i64,
     pub(crate) front: Option<Entry>,
     pub(crate) record: Record,
-    record_modified: i64,
+    pub(crate) record_modified: i64,
 }
 
 /// The status of a name with this key at the front of its queue, and this record.
@@ -266,15 +283,7 @@ impl State {
             Some(front) => Compare::create_revision(&*front.key, CompareOp::Equal, front.created),
             None => self.keys.queue_is_empty(),
         };
-        Txn::new().when([same_holder, self.record_is_unchanged()]).and_then([TxnOp::put(
-            &*self.keys.record,
-            encode(record),
-            None,
-        )])
-    }
-
-    fn record_is_unchanged(&self) -> Compare {
-        Compare::mod_revision(&*self.keys.record, CompareOp::Equal, self.record_modified)
+        record.write(&self.keys, same_holder, self.record_modified)
     }
 }
 

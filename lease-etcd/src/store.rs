@@ -41,9 +41,9 @@ impl EtcdStore {
         Self(Context::new(source, config))
     }
 
-    /// Where the claim's key was put, if it can still be relied on.
-    fn key_of(&self, claim: &Claim) -> Option<Place> {
-        self.0.table.lock().key(claim.id).map(|key| key.first)
+    /// Whether the claim has a key that can still be relied on.
+    fn has_key(&self, claim: &Claim) -> bool {
+        self.0.table.lock().key(claim.id).is_some()
     }
 
     /// Reads `name`, and sends the write that `decide` makes of it, if any. It starts again if that
@@ -73,7 +73,7 @@ impl Store for EtcdStore {
     }
 
     async fn renew(&self, claim: &Claim) -> Result<Renewal, Error> {
-        if self.key_of(claim).is_none() {
+        if !self.has_key(claim) {
             return Ok(Renewal::Gone);
         }
         self.0.call().await?.renew(&[claim]).await.remove(0)
@@ -105,19 +105,10 @@ impl Store for EtcdStore {
     }
 
     async fn write_note(&self, claim: &Claim, note: &Note) -> Result<NoteWrite, Error> {
-        let Some(first) = self.key_of(claim) else { return Ok(NoteWrite::Gone) };
-        self.update(&claim.name, |state| {
-            if state.held_by(first).is_none() {
-                return Ok((NoteWrite::Gone, None));
-            }
-            if state.record.note_version.checked_add(1) != Some(note.version) {
-                return Ok((NoteWrite::Conflict(state.note()), None));
-            }
-            let mut record = state.record.clone();
-            (record.note_version, record.note) = (note.version, note.text.clone());
-            Ok((NoteWrite::Written, Some(state.rewrite(&record))))
-        })
-        .await
+        if !self.has_key(claim) {
+            return Ok(NoteWrite::Gone);
+        }
+        self.0.call().await?.write_note(claim, note).await
     }
 
     async fn revoke(&self, name: &Name, token: FencingToken) -> Result<bool, Error> {
@@ -172,7 +163,7 @@ impl Store for EtcdStore {
     }
 
     async fn wait(&self, claim: &Claim, holder: &Holder) -> Result<Wake, Error> {
-        if self.key_of(claim).is_none() {
+        if !self.has_key(claim) {
             return Ok(Wake::Poll(Wake::POLL_INTERVAL));
         }
         self.0.call().await?.wait(claim, holder).await
