@@ -29,10 +29,17 @@ end
 op, only_reads = 'read', true
 for i = 1, is_watched and count or 0 do
   local fields = { KEYS[i], unpack(apply(KEYS[i], '', request)) }
-  for n, field in ipairs(fields) do
-    fields[n] = type(field) == 'number' and ':' .. digits(field) or '$' .. #field .. '\r\n' .. field
+  -- Lua copies and hashes each string that it makes, so a long note is joined only once.
+  local lines = { '*' .. #fields }
+  for _, field in ipairs(fields) do
+    if type(field) == 'number' then
+      lines[#lines + 1] = ':' .. digits(field)
+    else
+      lines[#lines + 1], lines[#lines + 2] = '$' .. #field, field
+    end
   end
-  local message = '*' .. #fields .. '\r\n' .. table.concat(fields, '\r\n') .. '\r\n'
+  lines[#lines + 1] = ''
+  local message = table.concat(lines, '\r\n')
   -- Channels span the server's databases. No name has a line break.
   redis.pcall('PUBLISH', KEYS[i] .. '\n' .. db, message)
   redis.pcall('PUBLISH', prefix .. '\n' .. db, message)
