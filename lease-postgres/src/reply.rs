@@ -73,8 +73,8 @@ impl<'a> Words<'a> {
     }
 
     fn text(&mut self) -> Option<String> {
-        let bytes = hex::decode(self.word()?).ok()?;
-        Some(String::from_utf8_lossy(&bytes).into_owned())
+        let text = String::from_utf8(const_hex::decode(self.word()?).ok()?);
+        Some(text.unwrap_or_else(|other| String::from_utf8_lossy(other.as_bytes()).into_owned()))
     }
 
     fn note(&mut self) -> Option<Note> {

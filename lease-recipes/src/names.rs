@@ -1,7 +1,5 @@
 //! The names and the labels that recipes derive.
 
-use std::fmt::Write;
-
 use lease_core::{Error, FencingToken, Holder, Name, recipe::SEPARATOR};
 use sha2::{Digest, Sha256};
 
@@ -12,10 +10,7 @@ const PASSING: &str = " (entering)";
 
 /// 128 bits of a hash, in hex.
 pub(crate) fn digest(text: &str) -> String {
-    Sha256::digest(text)[..16].iter().fold(String::new(), |mut hex, byte| {
-        let _ = write!(hex, "{byte:02x}");
-        hex
-    })
+    const_hex::encode(&Sha256::digest(text)[..16])
 }
 
 /// `text`, or if that is over `most` bytes its start and its hash. The result is then a byte longer

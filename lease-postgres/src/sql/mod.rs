@@ -35,7 +35,11 @@ const BEGIN: &str = "
 
 /// Creates the default table and its functions, in one transaction.
 pub(crate) fn init() -> String {
-    [BEGIN, &FILES.concat(), FINISH].concat()
+    // The table may have the name of one of a function's variables.
+    let files =
+        FILES.concat().replace("$$\nDECLARE", "$$\n#variable_conflict use_variable\nDECLARE");
+    let files = files.replace("$$\nBEGIN", "$$\n#variable_conflict use_variable\nBEGIN");
+    [BEGIN, &files, FINISH].concat()
 }
 
 /// A table's name with its schema. Both have only plain characters, so they are safe to put in SQL.
@@ -66,17 +70,26 @@ impl Table {
     /// `sql`, which is written for the default table, for this one.
     pub(crate) fn adapt(&self, sql: &str) -> String {
         let index = format!("INDEX {}_waiters", self.name);
-        sql.replace("INDEX leasehold_waiters", &index).replace(DEFAULT_TABLE, &self.to_string())
+        sql.replace("INDEX leasehold_waiters", &index).replace(DEFAULT_TABLE, &self.quoted())
+    }
+
+    /// Its name in a statement. The schema may be a reserved word, but what follows a dot may be any.
+    pub(crate) fn quoted(&self) -> String {
+        match &*self.schema {
+            "public" => self.to_string(),
+            schema => format!("\"{schema}\".{}", self.name),
+        }
     }
 
     /// The least that a client's role needs.
     pub(crate) fn requirements(&self) -> String {
-        let schema = &self.schema;
+        let table = self.quoted();
+        let schema = table.split_once('.').unwrap_or_default().0;
         format!(
             "-- First run `lease init` as a role that may create tables in the schema {schema}.\n\
              CREATE ROLE leasehold LOGIN PASSWORD 'PASSWORD';\n\
              GRANT USAGE ON SCHEMA {schema} TO leasehold;\n\
-             GRANT SELECT, INSERT, UPDATE, DELETE ON {self} TO leasehold;\n\
+             GRANT SELECT, INSERT, UPDATE, DELETE ON {table} TO leasehold;\n\
              -- Only on a server with standbys, to see whether they still follow it.\n\
              GRANT pg_read_all_stats TO leasehold;\n"
         )

@@ -11,13 +11,18 @@ CREATE OR REPLACE FUNCTION public.leasehold_is_watched() RETURNS boolean LANGUAG
     END
 $$;
 
--- A payload must be under 8,000 bytes, and differ from the others of its transaction.
+-- A payload must be under 8,000 bytes, and differ from the others of its transaction. A line is
+-- plain ASCII, and is cut as bytes because cutting text has to walk every character.
 CREATE OR REPLACE FUNCTION public.leasehold_publish(channel text, line text) RETURNS void
-LANGUAGE sql AS $$
-    SELECT count(pg_notify(channel, concat_ws(' ', gen_random_uuid(),
-        (start + 7000 > length(line))::integer, substr(line, start, 7000))))
-    FROM generate_series(1, length(line), 7000) AS start
-$$;
+LANGUAGE plpgsql AS $$
+DECLARE
+    bytes bytea := convert_to(line, 'SQL_ASCII');
+BEGIN
+    FOR start IN 1 .. length(bytes) BY 7000 LOOP
+        PERFORM pg_notify(channel, concat_ws(' ', gen_random_uuid(),
+            (start + 7000 > length(bytes))::integer, convert_from(substr(bytes, start, 7000), 'UTF8')));
+    END LOOP;
+END $$;
 
 -- Gives a claim the last place in the queue, or renews the place that it has. The caller has locked
 -- the record, which guards its waiters too.

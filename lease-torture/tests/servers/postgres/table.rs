@@ -23,6 +23,7 @@ const PATIENCE: Duration = Duration::from_mins(1);
 async fn the_table_is_set_up_and_shared() -> Result<()> {
     let postgres = Postgres::start(POSTGRES_15, "").await?;
     init_is_needed_once(&postgres).await.context("init")?;
+    any_plain_name_will_do(&postgres).await.context("names")?;
     the_printed_grants_are_enough(&postgres).await.context("grants")?;
     a_locked_row_fails_only_its_own_lease(&postgres).await.context("locked row")?;
     waiters_are_served_in_order(&postgres).await.context("order")?;
@@ -65,6 +66,18 @@ async fn init_is_needed_once(postgres: &Postgres) -> Result<()> {
     let taken = leasehold::connect(&format!("{}?table=taken", postgres.url())).await?;
     assert_error(taken.init().await, ErrorKind::Setup, &["another program's"]);
     Ok(guard.release().await?)
+}
+
+/// These are a reserved word, and variables of the table's functions.
+async fn any_plain_name_will_do(postgres: &Postgres) -> Result<()> {
+    postgres.sql(r#"CREATE SCHEMA "user"; CREATE SCHEMA r"#).await?;
+    for table in ["user.x", "server", "r.r", "names"] {
+        let url = format!("{}?table={table}", postgres.url());
+        let (a, b) = (leasehold::connect(&url).await?, leasehold::connect(&url).await?);
+        a.init().await.context(table)?;
+        use_every_operation(&a.lease("job")?, &b.lease("job")?).await.context(table)?;
+    }
+    Ok(())
 }
 
 async fn the_printed_grants_are_enough(postgres: &Postgres) -> Result<()> {
