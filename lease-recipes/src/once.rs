@@ -10,6 +10,8 @@ const FORMAT: u64 = 1;
 const KEYS_KEPT: usize = 32;
 /// How long to go on trying to record a key, while the lease holds.
 const RECORD_LIMIT: Duration = Duration::from_secs(30);
+/// The pauses between tries during an outage double from the first of these to the second.
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(1)];
 
 /// Runs work under a lease unless its key is recorded as done. The latest 32 keys are kept in the note.
 ///
@@ -82,10 +84,12 @@ async fn outlast_outage<T, F: Future<Output = Result<T, Error>>>(
     gives_up: Moment,
     call: impl Fn() -> F,
 ) -> Result<T, Error> {
+    let [mut pause, longest] = PAUSES;
     loop {
         match call().await {
             Err(error) if error.is_transient() && client.clock().now() < gives_up => {
-                client.clock().sleep(Duration::from_millis(100)).await;
+                client.clock().sleep(error.retry_after().unwrap_or(pause).min(longest)).await;
+                pause = (pause * 2).min(longest);
             }
             result => return result,
         }

@@ -5,7 +5,7 @@ use std::{collections::HashMap, future::ready, pin::pin, time::Duration};
 use futures_util::{FutureExt, StreamExt};
 use lease_core::{Attempt, Busy, Error, ErrorKind, Expiry, Guard, Holder, Moment, View};
 
-use super::{Gate, Lock, LockAttempt, Policy, slots::give_back};
+use super::{Gate, Lock, LockAttempt, Policy};
 use crate::{
     LockGuard,
     mark::{Kind, MOST_SLOTS, Mark},
@@ -115,10 +115,8 @@ impl Lock {
                 match self.try_slot(gate, view, slot).await? {
                     Ok(taken) => return Ok(taken),
                     Err(busy) if looks_dead(&busy.holder) => {
-                        let observer = gate.slots.observer(slot)?;
-                        tokio::spawn(
-                            async move { give_back(observer.acquire_guard().await?).await },
-                        );
+                        let slots = gate.slots.clone();
+                        tokio::spawn(async move { slots.clear(slot, Policy::Watch).await });
                     }
                     Err(_) => {}
                 }

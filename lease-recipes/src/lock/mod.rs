@@ -40,7 +40,7 @@ pub struct Lock {
 #[derive(Debug)]
 struct Gate {
     handle: Arc<Handle>,
-    slots: Slots,
+    slots: Arc<Slots>,
 }
 
 /// The answer to an attempt that does not wait for ever.
@@ -127,7 +127,7 @@ impl Lock {
                 continue;
             }
             let mut handle = client.lease_with(&name, &Options::new().for_recipe())?;
-            let slots = Slots::new(&handle);
+            let slots = Arc::new(Slots::new(&handle));
             if wanted.is_some() {
                 let options = Options::new().for_recipe().owner(names::entering(handle.owner()));
                 handle = client.lease_with(&name, &options)?;
@@ -201,14 +201,8 @@ impl Lock {
             match attempt {
                 // A gate was lost on the way, or the store failed. The next round waits for that to pass.
                 Err(error) if policy.waits_at(clock.now()) && passes(&error) => {
-                    clock
-                        .sleep(
-                            error
-                                .retry_after()
-                                .unwrap_or(self.handle().ttl() / 100)
-                                .min(self.handle().ttl()),
-                        )
-                        .await;
+                    let ttl = self.handle().ttl();
+                    clock.sleep(error.retry_after().unwrap_or(ttl / 100).min(ttl)).await;
                 }
                 Err(error) if error.kind() == ErrorKind::NotHeld => {
                     return Err(Error::new(ErrorKind::Unavailable, error.to_string()));

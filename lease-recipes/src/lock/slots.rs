@@ -55,7 +55,9 @@ impl Slots {
                 Err(error) if error.kind() == ErrorKind::TokenRegressed => {
                     self.observers.lock().remove(&slot);
                 }
-                attempt => return give_back(attempt?).await,
+                Ok(Attempt::Acquired(guard)) => return guard.release().await.map(|()| None),
+                Ok(Attempt::Busy(busy)) => return Ok(Some(busy)),
+                Err(error) => return Err(error),
             }
         }
     }
@@ -83,13 +85,5 @@ impl Slots {
         }
         let each = (0..count).map(|slot| Ok(self.observer(slot)?.watch()));
         Ok(stream::select_all(each.collect::<Result<Vec<_>, Error>>()?).boxed())
-    }
-}
-
-/// Gives back a slot that was taken only to get rid of a dead holder.
-pub(super) async fn give_back(attempt: Attempt) -> Result<Option<Busy>, Error> {
-    match attempt {
-        Attempt::Acquired(guard) => guard.release().await.map(|()| None),
-        Attempt::Busy(busy) => Ok(Some(busy)),
     }
 }
