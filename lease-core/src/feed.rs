@@ -43,6 +43,9 @@ pub struct Feed {
     /// It must end, or yield an error, once it may have missed a change. The engine then watches
     /// again. Dropping it ends the watch.
     pub changes: BoxStream<'static, Result<Status, Error>>,
+    /// Whether `changes` has every one. A store that only learns that something changed, and then
+    /// reads, may merge changes that come close together. It must still yield the last of them.
+    pub is_complete: bool,
 }
 
 impl fmt::Debug for Feed {

@@ -77,7 +77,7 @@ impl Call<'_> {
         let changes = stream::try_unfold((watcher, watch?), |(mut watcher, mut watch)| async {
             Ok(watcher.next(&mut watch).await?.map(|status| (status, (watcher, watch))))
         });
-        Ok(Some(Feed { current, changes: changes.boxed() }))
+        Ok(Some(Feed { current, changes: changes.boxed(), is_complete: true }))
     }
 }
 

@@ -50,7 +50,7 @@ pub(crate) async fn open(connection: Arc<Connection>, scope: Scope) -> Result<Fe
     let changes = stream::try_unfold(changes, |mut changes| async move {
         Ok(Some((changes.next().await?, changes)))
     });
-    Ok(Feed { current, changes: changes.boxed() })
+    Ok(Feed { current, changes: changes.boxed(), is_complete: true })
 }
 
 impl Changes {

@@ -239,7 +239,8 @@ impl Store for MemoryStore {
             }
             Scope::Prefix(prefix) => table.statuses(prefix, &now),
         };
-        Ok(Some(Feed { current, changes: table.watchers.add(scope, self.is_cut.clone()) }))
+        let changes = table.watchers.add(scope, self.is_cut.clone());
+        Ok(Some(Feed { current, changes, is_complete: true }))
     }
 
     fn clock(&self) -> Clock {

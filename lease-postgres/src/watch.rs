@@ -76,7 +76,7 @@ impl Subscription {
             self.lines.poll_recv(cx).map(|line| line.map(|line| self.parse(&line)))
         });
         let changes = stream::iter(early).chain(later.filter_map(std::future::ready)).map(Ok);
-        Ok(Feed { current, changes: changes.boxed() })
+        Ok(Feed { current, changes: changes.boxed(), is_complete: true })
     }
 
     /// It is `None` for a change to another name.

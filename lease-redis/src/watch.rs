@@ -65,7 +65,7 @@ impl Subscription {
             }
         });
         let changes = stream::iter(early).map(Ok).chain(later).boxed();
-        Ok(Feed { current: current.into_values().collect(), changes })
+        Ok(Feed { current: current.into_values().collect(), changes, is_complete: true })
     }
 
     /// It is `None` for a message about another name, from another program, or about a bad record

@@ -2,12 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+use futures_util::future::try_join;
 use lease_core::{Error, ErrorKind};
 
 use crate::{
     context::Context,
     plan::Planner,
-    queue::Lookup,
+    queue::{Lookup, Queue},
     request::{Outcome, Plan, Request},
 };
 
@@ -62,12 +63,9 @@ impl Context {
         };
         let mut must_catch_up = items.iter().all(|item| matches!(item.request, Request::Read(_)));
         while items.iter().any(|item| item.outcome.is_none()) {
-            if must_catch_up {
-                connection.catch_up(self.root()).await?;
-                is_current = true;
-            }
+            is_current |= must_catch_up;
             let planner = self.planner(&connection);
-            let plans = self.plan(&planner, items, is_current).await?;
+            let plans = self.plan(&planner, items, is_current, must_catch_up).await?;
             must_catch_up = plans.is_empty() && !is_current;
             let writes: Vec<_> = plans.iter().map(|(_, plan)| &*plan.writes).collect();
             let results = connection.commit(self.root(), &writes).await;
@@ -95,6 +93,7 @@ impl Context {
         planner: &Planner<'_>,
         items: &mut [Item<'_>],
         is_current: bool,
+        must_catch_up: bool,
     ) -> Result<Vec<(usize, Plan)>, Error> {
         let (mut plans, mut busy) = (Vec::new(), HashSet::new());
         let (mut lookups, mut lookup_of, mut readers) = (Vec::new(), HashMap::new(), Vec::new());
@@ -110,17 +109,29 @@ impl Context {
                 continue;
             }
             let at = *lookup_of.entry(name).or_insert_with(|| {
-                lookups.push(Lookup { name, ids: Vec::new(), expected: None });
+                let expected = claim.is_none().then(|| self.holders.get(name)).flatten();
+                lookups.push(Lookup { name, ids: Vec::new(), expected });
                 lookups.len() - 1
             });
             lookups[at].ids.extend(claim.map(|claim| claim.id));
             readers.push((index, at));
         }
-        if lookups.is_empty() {
+        if lookups.is_empty() && !must_catch_up {
             return Ok(plans);
         }
 
-        let queues = planner.connection.read(self.root(), &lookups).await?;
+        let read = planner.connection.read(self.root(), &lookups);
+        let queues = match must_catch_up {
+            // A server runs a session's requests in order, so the two can travel together.
+            true => try_join(planner.connection.catch_up(self.root()), read).await?.1,
+            false => read.await?,
+        };
+        for (lookup, queue) in lookups.iter().zip(&queues).filter(|(it, _)| it.ids.is_empty()) {
+            let first = queue.as_ref().ok().and_then(Queue::first_child);
+            if let Some(first) = first.filter(|&first| lookup.expected.as_deref() != Some(first)) {
+                self.holders.insert(lookup.name.clone(), first.into());
+            }
+        }
         for (index, at) in readers {
             let (item, name) = (&mut items[index], lookups[at].name);
             if busy.contains(name) {

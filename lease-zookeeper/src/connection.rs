@@ -115,7 +115,7 @@ impl Connection {
 
     /// [`classify`], and gives up a connection that a new one could do better than.
     pub(crate) fn failed(&self, path: &str, error: ZkError) -> Error {
-        if error == ZkError::SessionMoved {
+        if matches!(error, ZkError::SessionMoved | ZkError::ConnectionLoss) {
             self.closed.cancel();
         } else if error == ZkError::NoAuth {
             self.was_refused.store(true, Relaxed);

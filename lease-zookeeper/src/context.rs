@@ -5,22 +5,32 @@ use std::{
     time::Duration,
 };
 
+use lease_core::Name;
+use quick_cache::sync::Cache;
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    batch::BATCH_SIZE, connection::Connection, paths::Root, places::Places, plan::Planner,
-    request::Request, session::Session,
+    batch::BATCH_SIZE, config::Config, connection::Connection, paths::Root, places::Places,
+    plan::Planner, request::Request, session::Session,
 };
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 const SWEEP_TIMEOUT: Duration = Duration::from_secs(10);
+/// For how many names a store remembers the holder.
+const HOLDERS: usize = 4096;
 
 pub(crate) struct Context {
     pub(crate) session: Session,
     pub(crate) places: Places,
+    /// The node that held each name at its last status. Asking for it again can save a round trip.
+    pub(crate) holders: Cache<Name, String>,
 }
 
 impl Context {
+    pub(crate) fn new(config: Config) -> Self {
+        Self { session: Session::new(config), places: Places::new(), holders: Cache::new(HOLDERS) }
+    }
+
     pub(crate) fn root(&self) -> &Root {
         &self.session.config.root
     }

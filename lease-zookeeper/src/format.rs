@@ -51,6 +51,17 @@ impl Record {
     pub(crate) fn note(&self) -> Note {
         Note { version: self.note_version, text: self.note.clone() }
     }
+
+    /// The record with `note`, if that is its next one.
+    pub(crate) fn with_note(&self, note: &Note) -> Option<Self> {
+        let is_next = self.note_version.checked_add(1) == Some(note.version);
+        is_next.then(|| Self { note_version: note.version, note: note.text.clone(), ..*self })
+    }
+
+    /// The same, with its floor raised to its node's `mtime`.
+    pub(crate) fn written_at(self, mtime: i64) -> Self {
+        Self { floor: self.floor.max(time_floor(mtime).get()), ..self }
+    }
 }
 
 /// Which contenders left the front of the queue in good order. One that is gone and is not here was

@@ -22,6 +22,7 @@ mod config;
 mod connection;
 mod context;
 mod error;
+mod feed;
 mod format;
 mod paths;
 mod places;

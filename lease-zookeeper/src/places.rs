@@ -1,4 +1,4 @@
-//! What a store remembers of its own nodes, so that a renewal or a release needs no read.
+//! What a store remembers of its own nodes, so that a renewal, a note or a release needs no read.
 
 use std::{collections::HashMap, time::Instant};
 
@@ -9,7 +9,7 @@ use lease_core::{
 use parking_lot::Mutex;
 use quick_cache::sync::Cache;
 
-use crate::paths;
+use crate::{format::Record, paths};
 
 /// Far more than the claims that can be in flight.
 const WITHDRAWN: usize = 4096;
@@ -24,6 +24,8 @@ struct Entry {
     /// When a write that keeps the node was last about to be sent.
     written: Instant,
     place: Option<Place>,
+    /// The name's record without its note's text, and its version, as the claim last saw them.
+    record: Option<(Record, i32)>,
 }
 
 /// A claim's node, as of the last write that was answered.
@@ -63,13 +65,23 @@ impl Places {
     /// Call this before each write that makes or keeps the claim's node.
     pub(crate) fn writing(&self, claim: &Claim) {
         let (mut entries, written) = (self.entries.lock(), Instant::now());
-        let new = || Entry { claim: claim.clone(), written, place: None };
+        let new = || Entry { claim: claim.clone(), written, place: None, record: None };
         entries.entry(claim.id).or_insert_with(new).written = written;
     }
 
     pub(crate) fn set(&self, id: GrantId, place: Option<Place>) {
         if let Some(entry) = self.entries.lock().get_mut(&id) {
             entry.place = place;
+        }
+    }
+
+    pub(crate) fn record(&self, id: GrantId) -> Option<(Record, i32)> {
+        self.entries.lock().get(&id)?.record.clone()
+    }
+
+    pub(crate) fn set_record(&self, id: GrantId, record: &Record, version: Option<i32>) {
+        if let Some(entry) = self.entries.lock().get_mut(&id) {
+            entry.record = version.map(|it| (Record { note: String::new(), ..*record }, it));
         }
     }
 

@@ -40,19 +40,28 @@ pub(crate) struct Planner<'a> {
 }
 
 impl Planner<'_> {
-    /// The plan for a holder's renewal or release, which needs no read.
+    /// The plan for a holder's renewal, note or release, which needs no read.
     pub(crate) fn plan_unread(&self, request: Request<'_>) -> Option<Plan> {
-        let (Request::Renew(claim) | Request::Release { claim, unsettled: false }) = request else {
+        let (Request::Renew(claim)
+        | Request::WriteNote(claim, _)
+        | Request::Release { claim, unsettled: false }) = request
+        else {
             return None;
         };
         let place = self.places.get(claim.id).filter(|place| place.is_granted)?;
         let paths = self.root.of(&claim.name);
         let path = paths.child(&place.child(claim));
+        if !matches!(request, Request::Release { .. }) && !self.lasts(claim, place.session) {
+            return None;
+        }
         if let Request::Renew(_) = request {
-            let renewed = Outcome::Renewal(Renewal::Renewed);
-            return self
-                .lasts(claim, place.session)
-                .then(|| self.keep(claim, path, place, renewed));
+            return Some(self.keep(claim, path, place, Outcome::Renewal(Renewal::Renewed)));
+        }
+        if let Request::WriteNote(_, note) = request {
+            let (record, version) = self.places.record(claim.id)?;
+            let record = record.with_note(note)?;
+            let set = Write::Set(paths.record, format::encode(&record), Some(version));
+            return Some(Plan { writes: vec![set, Write::Check(path)], then: Then::Noted(record) });
         }
         let ended = format::encode(&Ended { through: place.token.get(), also: Vec::new() });
         let writes = vec![Write::Delete(path, None), Write::Set(paths.ended, ended, None)];
@@ -171,10 +180,11 @@ impl Planner<'_> {
             true => (CreateMode::EphemeralSequential, self.connection.session()),
             false => (CreateMode::PersistentSequential, 0),
         };
-        let mut writes = queue.put_record(&Record { floor, ..queue.record.clone() });
+        let record = Record { floor, ..queue.record.clone() };
+        let mut writes = queue.put_record(&record);
         writes.extend(enter(queue, &paths::child_prefix(claim.id), format::encode(&bid), mode));
         self.places.writing(claim);
-        Ok(Plan { writes, then: Then::Joined { bid, session, note: queue.record.note(), behind } })
+        Ok(Plan { writes, then: Then::Joined { bid, session, record, behind } })
     }
 
     /// The outcome of writes that have applied, or `None` if the request must be planned again.
@@ -186,20 +196,34 @@ impl Planner<'_> {
     ) -> Result<Option<Outcome>, Error> {
         use MultiWriteResult::{Create, SetData};
 
+        let claim = request.subject().1;
+        let remember = |record: Record, write: &MultiWriteResult, mtime| {
+            let version = if let SetData { stat } = write { stat.version } else { 0 };
+            let record = record.written_at(mtime);
+            claim.inspect(|claim| self.places.set_record(claim.id, &record, Some(version)));
+            record
+        };
         let (place, outcome) = match (then, results) {
             (Then::Answer(outcome), _) => return Ok(Some(outcome)),
+            (Then::Noted(record), _) => {
+                if let [write @ SetData { stat }, ..] = results {
+                    remember(record, write, stat.mtime);
+                }
+                return Ok(Some(Outcome::NoteWrite(NoteWrite::Written)));
+            }
             (Then::Kept(place, outcome), [SetData { stat }]) => {
                 (Place { version: stat.version, ..place }, Some(outcome))
             }
             (
-                Then::Joined { bid, session, note, behind },
-                [.., Create { path, .. }, SetData { stat }],
+                Then::Joined { bid, session, record, behind },
+                [write, .., Create { path, .. }, SetData { stat }],
             ) => {
                 let sequence = paths::sequence(path).filter(|&n| n < i32::MAX as u64);
                 let why = "its sequence numbers are used up; delete the queue while it is empty";
                 let sequence = sequence.ok_or_else(|| Error::bad_record(path, why))?;
                 // Curator does not write the record, so only the count shows that it has not come first.
                 let (token, is_granted) = (bid.token(stat.mtime), stat.num_children == 1);
+                let note = remember(record, write, stat.mtime).note();
                 let claimed = match is_granted {
                     true => Some(Claimed::Granted(Granted { token, note })),
                     false => behind.map(|holder| Claimed::Queued(*holder)),
@@ -210,7 +234,7 @@ impl Planner<'_> {
             }
             _ => return Ok(None),
         };
-        if let (_, Some(claim)) = request.subject() {
+        if let Some(claim) = claim {
             self.places.set(claim.id, Some(place));
         }
         Ok(outcome)
@@ -220,13 +244,12 @@ impl Planner<'_> {
         let Some((node, _)) = self.holding(claim, queue) else {
             return answer(Outcome::NoteWrite(NoteWrite::Gone));
         };
-        if queue.record.note_version.checked_add(1) != Some(note.version) {
+        let Some(record) = queue.record.with_note(note) else {
             return answer(Outcome::NoteWrite(NoteWrite::Conflict(queue.record.note())));
-        }
-        let (note_version, note) = (note.version, note.text.clone());
-        let mut writes = queue.put_record(&Record { note_version, note, ..queue.record });
+        };
+        let mut writes = queue.put_record(&record);
         writes.push(Write::Check(node.path.clone()));
-        commit(writes, Outcome::NoteWrite(NoteWrite::Written))
+        Plan { writes, then: Then::Noted(record) }
     }
 }
 

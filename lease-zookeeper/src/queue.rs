@@ -29,7 +29,7 @@ pub(crate) struct Queue {
     nodes: Vec<(usize, Node)>,
     /// Its floor has been raised to the time of its last write.
     pub(crate) record: Record,
-    record_version: Option<i32>,
+    pub(crate) record_version: Option<i32>,
     ended: Ended,
     ended_version: Option<i32>,
 }
@@ -44,6 +44,10 @@ impl Queue {
 
     pub(crate) fn first(&self) -> Option<&Node> {
         self.node(0)
+    }
+
+    pub(crate) fn first_child(&self) -> Option<&str> {
+        self.children.first().map(String::as_str)
     }
 
     fn position(&self, id: GrantId) -> Option<usize> {
@@ -208,9 +212,8 @@ impl Connection {
         let parent = self.data(&paths.queue, parent)?.map(|(data, stat)| (data, stat.version));
         let (record, record_version) = match self.data(&paths.record, record)? {
             Some((data, stat)) => {
-                let mut record: Record = format::decode(&paths.record, &data)?;
-                record.floor = record.floor.max(format::time_floor(stat.mtime).get());
-                (record, Some(stat.version))
+                let record: Record = format::decode(&paths.record, &data)?;
+                (record.written_at(stat.mtime), Some(stat.version))
             }
             None => Default::default(),
         };

@@ -5,7 +5,11 @@ use lease_core::{
     store::{Claim, Claimed, NoteWrite, Renewal, Terms},
 };
 
-use crate::{format::Bid, places::Place, transaction::Write};
+use crate::{
+    format::{Bid, Record},
+    places::Place,
+    transaction::Write,
+};
 
 #[derive(Clone, Copy)]
 pub(crate) enum Request<'a> {
@@ -46,11 +50,13 @@ pub(crate) enum Then {
     PlanAgain,
     /// The first write set the claim's own node.
     Kept(Place, Outcome),
-    /// The last two writes made the claim's node, and counted the queue.
+    /// The first write stored this record, which has a new note.
+    Noted(Record),
+    /// The first write stored the record. The last two made the claim's node, and counted the queue.
     Joined {
         bid: Bid,
         session: i64,
-        note: Note,
+        record: Record,
         behind: Option<Box<Holder>>,
     },
 }

@@ -7,7 +7,9 @@ use std::{
 
 use lease_core::{
     Error, ErrorKind, FencingToken, Holder, Name, Note, Status, Store, async_trait,
-    store::{Answer, Claim, Claimed, NoteWrite, Operation, Page, Renewal, Terms, Wake},
+    store::{
+        Answer, Claim, Claimed, Feed, NoteWrite, Operation, Page, Renewal, Scope, Terms, Wake,
+    },
 };
 use zookeeper_client::{Connector, Error as ZkError};
 
@@ -16,10 +18,8 @@ use crate::{
     config::Config,
     context::Context,
     paths,
-    places::Places,
     queue::Lookup,
     request::{Outcome, Request},
-    session::Session,
 };
 
 /// ZooKeeper cannot list part of a node's children, so every page fetches all the names again.
@@ -47,8 +47,7 @@ impl ZooKeeperStore {
     }
 
     fn new(config: Config) -> Self {
-        let context = Context { session: Session::new(config), places: Places::new() };
-        Self { context: context.into(), sweeper: Once::new() }
+        Self { context: Context::new(config).into(), sweeper: Once::new() }
     }
 
     async fn run(&self, requests: &[Request<'_>]) -> Vec<Result<Outcome, Error>> {
@@ -171,6 +170,12 @@ impl Store for ZooKeeperStore {
 
     async fn wait(&self, claim: &Claim, holder: &Holder) -> Result<Wake, Error> {
         self.context.wait(claim, holder).await
+    }
+
+    /// A prefix is polled. It is no node of its own, so its watch would hear every write to the store.
+    async fn watch(&self, scope: &Scope) -> Result<Option<Feed>, Error> {
+        let Scope::Name(name) = scope else { return Ok(None) };
+        self.context.feed(name).await.map(Some)
     }
 
     fn reconnect(&self, waited: Duration) {

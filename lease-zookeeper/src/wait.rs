@@ -27,6 +27,7 @@ impl Context {
             }
             if let Some(place) = place.filter(|place| place.is_granted && !first.is_revoked()) {
                 self.places.set(claim.id, Some(place));
+                self.places.set_record(claim.id, &queue.record, queue.record_version);
                 return Ok(Wake::Granted(Granted {
                     token: place.token,
                     note: queue.record.note(),

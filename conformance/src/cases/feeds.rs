@@ -72,6 +72,9 @@ pub(super) async fn a_watch_misses_no_change(cx: Cx) -> Result<()> {
         history.extend([grant(store, &claim).await?, free.clone()]);
         store.release(&claim, false).await?;
     }
+    // No earlier state is like this one, so a feed that merges changes must reach it too.
+    let last = watched.claim("a");
+    history.push(grant(store, &last).await?);
     store.release(&stranger, false).await?;
     store.release(&neighbour, false).await?;
     longer_history.push(Seen::default());
@@ -82,10 +85,11 @@ pub(super) async fn a_watch_misses_no_change(cx: Cx) -> Result<()> {
         let shown = timeout(cx.soon(), shows(feed, due)).await.context("a change never came");
         shown.flatten().with_context(|| format!("watching {scope:?}"))?;
     }
-    Ok(())
+    Ok(store.release(&last, false).await?)
 }
 
-/// Checks that `feed` takes each name through exactly these states, and shows no other name.
+/// Checks that `feed` takes each name through exactly these states, and shows no other name. One that
+/// is not complete may leave out any but the last.
 async fn shows(mut feed: Feed, mut due: Vec<(&Name, &[Seen])>) -> Result<()> {
     for status in &feed.current {
         ensure!(due.iter().any(|(name, _)| **name == status.name), "it began with {status:?}");
@@ -101,7 +105,8 @@ async fn shows(mut feed: Feed, mut due: Vec<(&Name, &[Seen])>) -> Result<()> {
         let (_, states) = own.with_context(|| format!("it showed {status:?}"))?;
         let seen = Seen::from(&status);
         if seen != states[0] {
-            *states = &states[1..];
+            let later = states.iter().position(|state| *state == seen);
+            *states = &states[later.filter(|_| !feed.is_complete).unwrap_or(1)..];
             let next = states.first();
             ensure!(next == Some(&seen), "it showed {seen:?} where {next:?} came next");
         }

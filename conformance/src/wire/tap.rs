@@ -124,7 +124,7 @@ impl Store for Tap {
         let (wire, connection) = (self.wire.clone(), self.wire.connections());
         let feed =
             round_trip(wire.clone(), ErrorKind::Unavailable, self.store.watch(scope)).await?;
-        let Some(Feed { current, changes }) = feed else { return Ok(None) };
+        let Some(Feed { current, changes, is_complete }) = feed else { return Ok(None) };
         let carried = stream::try_unfold((changes, wire), |(mut changes, wire)| async move {
             let Some(status) = changes.try_next().await? else { return Ok(None) };
             match wire.carry(Direction::Reply, Instant::now()).await {
@@ -132,10 +132,8 @@ impl Store for Tap {
                 Fate::Pass | Fate::PassAlone => Ok(Some((status, (changes, wire)))),
             }
         });
-        Ok(Some(Feed {
-            current,
-            changes: carried.take_until(connection.cancelled_owned()).boxed(),
-        }))
+        let changes = carried.take_until(connection.cancelled_owned()).boxed();
+        Ok(Some(Feed { current, changes, is_complete }))
     }
 
     async fn health(&self) -> Result<Health, Error> {

@@ -261,9 +261,9 @@ impl Store for Broken {
         if self.mistake != WatchKeepsOnlyTheLatest {
             return Ok(feed);
         }
-        Ok(feed.map(|Feed { current, changes }| {
+        Ok(feed.map(|Feed { current, changes, is_complete }| {
             let latest = changes.ready_chunks(100).map(|mut waiting| waiting.pop().unwrap());
-            Feed { current, changes: latest.boxed() }
+            Feed { current, changes: latest.boxed(), is_complete }
         }))
     }
 

@@ -40,7 +40,7 @@ impl Source {
         loop {
             let feed = if can_push { self.open().await } else { Ok(None) };
             let followed = match feed {
-                Ok(Some(Feed { current, changes })) => {
+                Ok(Some(Feed { current, changes, .. })) => {
                     self.topic.replace(current, true);
                     self.follow(changes).await.map(|never| match never {})
                 }

@@ -3,6 +3,7 @@ mod curator;
 mod ensemble;
 mod queue;
 mod sessions;
+mod watch;
 
 use std::time::Duration;
 
@@ -15,7 +16,7 @@ use lease_torture::servers::{Backend, zookeeper::ZooKeeper};
 use leasehold::zookeeper::zookeeper_client::{Client, Error as ZkError};
 use tokio::task::JoinHandle;
 
-use crate::support::{CONFORMANCE, WATCH, eventually, passes_the_suite};
+use crate::support::{CONFORMANCE, eventually, passes_the_suite};
 
 /// For grants that must expire.
 const SHORT: Duration = Duration::from_secs(3);
@@ -69,11 +70,10 @@ async fn renews(guard: &Guard, ttl: Duration) -> Result<()> {
     Ok(())
 }
 
-/// A ZooKeeper watch says that a node has changed and not to what, so it cannot show every state.
 #[tokio::test(flavor = "multi_thread")]
 async fn passes_the_whole_suite() -> Result<()> {
     let zookeeper = ZooKeeper::start().await?.with_login().await?;
-    passes_the_suite(zookeeper.into_target(CONFORMANCE), &[WATCH]).await
+    passes_the_suite(zookeeper.into_target(CONFORMANCE), &[]).await
 }
 
 #[tokio::test]
