@@ -128,8 +128,8 @@ BEGIN
                     answer := 'conflict ' || public.leasehold_describe(r, now);
                     EXIT change;
                 END IF;
-                UPDATE public.leasehold SET note = new_note, note_version = amounts[i]
-                WHERE name = r.name AND place = 0 RETURNING * INTO r;
+                r.note := new_note;
+                r.note_version := amounts[i];
                 answer := 'ok';
 
             ELSIF kind = 'revoke' THEN
@@ -156,7 +156,8 @@ BEGIN
 
             UPDATE public.leasehold
             SET last_token = r.last_token, claim = r.claim, owner = r.owner, token = r.token, ttl = r.ttl,
-                since = r.since, renewed = r.renewed, revoked = r.revoked, last_place = r.last_place
+                since = r.since, renewed = r.renewed, revoked = r.revoked, last_place = r.last_place,
+                note_version = r.note_version, note = CASE kind WHEN 'note' THEN new_note ELSE note END
             WHERE name = r.name AND place = 0;
             IF is_watched THEN
                 PERFORM public.leasehold_publish(server.channel, public.leasehold_describe(r, now));
