@@ -3,7 +3,7 @@
 
 use std::{
     ffi::OsString,
-    io::{self, IoSlice, IoSliceMut},
+    io::{self, BufRead, IoSlice, IoSliceMut},
     mem::MaybeUninit,
     os::{
         fd::{AsFd, OwnedFd},
@@ -20,17 +20,26 @@ use rustix::{
         SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
     },
 };
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::platform;
 
 /// The wrapper's first line. Deadlines are nanoseconds of the system's [`leasehold::Clock`].
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Brief {
-    pub(super) command: Vec<OsString>,
+    pub(super) command: Launch,
     pub(super) ttl: Duration,
     pub(super) grace: Duration,
     pub(super) deadline: u64,
+}
+
+/// The keeper's first line to the launcher. Its second is the signal to start.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Launch {
+    pub(super) program: OsString,
+    pub(super) args: Vec<OsString>,
+    /// The variables to set, or with `None` to remove.
+    pub(super) env: Vec<(String, Option<String>)>,
 }
 
 /// From the wrapper to the keeper.
@@ -77,6 +86,11 @@ pub(super) fn line(message: &impl Serialize) -> Vec<u8> {
     let mut line = serde_json::to_vec(message).expect("a message has no map in it");
     line.push(b'\n');
     line
+}
+
+/// The next message, or `None` once the other side has gone.
+pub(super) fn read<T: DeserializeOwned>(socket: &mut impl BufRead) -> Option<T> {
+    serde_json::from_str(&socket.lines().next()?.ok()?).ok()
 }
 
 /// A command that runs this binary as the keeper or the launcher, and the socket to it.

@@ -1,11 +1,9 @@
 //! The parent of CMD. It touches neither the store nor stderr, so nothing can block it.
 
 use std::{
-    io::{self, BufRead, BufReader, Write},
-    os::{
-        fd::OwnedFd,
-        unix::{net::UnixStream, process::CommandExt},
-    },
+    io::{self, BufReader, Write},
+    iter,
+    os::unix::{net::UnixStream, process::CommandExt},
     sync::mpsc::{self, Receiver},
     thread,
     time::Duration,
@@ -53,8 +51,8 @@ struct Keeper {
     /// Whether this process has suspended the wrapper.
     suspended: bool,
     command: Pid,
-    /// The socket to the launcher and the real stdin, until the one is sent over the other.
-    go: Option<(UnixStream, OwnedFd)>,
+    /// The socket to the launcher, until that has been told to start.
+    launcher: Option<UnixStream>,
     /// Set when the command is reaped, after which its pid may be another's.
     status: Option<u8>,
 }
@@ -77,24 +75,35 @@ impl Keeper {
         platform::become_keeper()?;
         let wrapper = getppid();
         let stdin = channel::receive_stdin(socket)?;
-        let mut lines = BufReader::new(socket.try_clone()?).lines();
-        let Brief { command, ttl, grace, deadline } =
-            serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
-        let schedule = Schedule::new(ttl, grace, Moment::from_nanos(deadline));
-        let (mut tree, alarm) = (Tree::adopt()?, Alarm::new()?);
+        let (mut tree, alarm) = (Tree::new()?, Alarm::new()?);
+        tree.adopt_orphans()?;
 
         // The launcher stays in the session, and so has the terminal. This process leaves the session
         // and not only the group: as a parent in the same session it would be taken for the job's
         // shell, and on its exit the kernel would hang up a job that has a stopped process.
-        let (mut launch, go) = channel::child(launcher::PART)?;
+        let (mut launch, mut launcher) = channel::child(launcher::PART)?;
         let job = getpgrp();
-        launch.args([getpid(), job].map(|pid| pid.to_string())).args(command);
+        launch.args([getpid(), job].map(|pid| pid.to_string()));
         if platform::COMMAND_LEAVES_JOB {
             launch.process_group(0);
         }
-        let command = Pid::from_raw(launch.spawn()?.id().cast_signed());
+        channel::send_stdin(&launcher, stdin)?;
+        let mut child = launch.spawn()?;
+        // It has a copy of the launcher's end of the socket, which would keep that open.
+        drop(launch);
+        let command = Pid::from_raw(child.id().cast_signed());
         tree.set_command(command);
         setsid()?;
+
+        let mut orders = BufReader::new(socket.try_clone()?);
+        let Some(Brief { command: launch, ttl, grace, deadline }) = channel::read(&mut orders)
+        else {
+            child.kill().and_then(|()| child.wait())?;
+            return Err(io::Error::other("the wrapper has no command to run"));
+        };
+        let schedule = Schedule::new(ttl, grace, Moment::from_nanos(deadline));
+        // If this fails the launcher has died, and that is the command's status.
+        let _ = launcher.write_all(&channel::line(&launch));
 
         let (sender, events) = mpsc::channel();
         let wake = sender.clone();
@@ -102,14 +111,13 @@ impl Keeper {
             while (Signal::SIGCHLD | Signal::SIGCONT).wait().is_ok() && wake.send(None).is_ok() {}
         })?;
         thread::Builder::new().spawn(move || {
-            let orders = lines.map_while(|line| serde_json::from_str(&line.ok()?).ok());
+            let orders = iter::from_fn(|| channel::read(&mut orders));
             // The socket closes when the wrapper dies.
             orders.chain([Order::Stop]).try_for_each(|order| sender.send(Some(order)))
         })?;
 
-        let (socket, go) = (socket.try_clone()?, Some((go, stdin)));
         Ok(Self {
-            socket,
+            socket: socket.try_clone()?,
             events,
             schedule,
             alarm,
@@ -118,7 +126,7 @@ impl Keeper {
             wrapper,
             suspended: false,
             command,
-            go,
+            launcher: Some(launcher),
             status: None,
         })
     }
@@ -148,9 +156,8 @@ impl Keeper {
                 }
             };
             self.alarm.set(until);
-            if let Some((launcher, stdin)) = self.go.take_if(|_| !stopped) {
-                // If this fails the launcher exits, and that is the command's status.
-                let _ = channel::send_stdin(&launcher, stdin);
+            if let Some(mut launcher) = self.launcher.take_if(|_| !stopped) {
+                let _ = launcher.write_all(&channel::line(&()));
             }
 
             self.reap();

@@ -85,13 +85,18 @@ pub(super) struct Tree {
 }
 
 impl Tree {
-    pub(super) fn adopt() -> io::Result<Self> {
+    /// Call it before starting any of them.
+    pub(super) fn new() -> io::Result<Self> {
         if fs::read_link("/proc/self")? != getpid().to_string() {
             return Err(io::Error::other("/proc is of another PID namespace"));
         }
-        prctl::set_child_subreaper(true)?;
         let strangers = has_children().then(|| families().remove(&getpid())).flatten();
         Ok(Self { strangers: strangers.unwrap_or_default() })
+    }
+
+    /// Call it before the command starts.
+    pub(super) fn adopt_orphans(&self) -> io::Result<()> {
+        Ok(prctl::set_child_subreaper(true)?)
     }
 
     pub(super) fn set_command(&mut self, _: Pid) {}

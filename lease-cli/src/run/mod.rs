@@ -20,6 +20,7 @@ mod linux;
 mod portable;
 mod schedule;
 mod signals;
+mod standby;
 mod terminal;
 mod wrapper;
 
@@ -34,7 +35,7 @@ use leasehold::{
 use self::linux as platform;
 #[cfg(not(target_os = "linux"))]
 use self::portable as platform;
-use self::signals::Signals;
+use self::{signals::Signals, standby::Standby};
 use crate::{
     args::Run,
     block_on,
@@ -62,30 +63,44 @@ pub(crate) fn run(
     }
     let mut signals = Signals::catch().map_err(Failure::system("catch signals"))?;
     let outcome = block_on(async {
-        // On a task, because loading credentials can block.
-        let connected = signals.interrupting(tokio::spawn(connect)).await?;
-        let client = connected.map_err(Failure::system("connect"))??;
-        let contender = Contender::new(&client, &args.contend)?;
-        loop {
-            let acquired = signals.interrupting(acquire(&contender, &args)).await.flatten();
-            let mut was_stopped = false;
-            let (outcome, guard) = match acquired {
-                Ok(guard) => (
-                    work(&contender, &guard, &args, &mut signals, &mut was_stopped).await,
-                    Some(guard),
-                ),
-                Err(failure) => (Err(failure), None),
-            };
-            // Report why it ended first, because a silent store makes the release slow.
-            let status = outcome.unwrap_or_else(Failure::report);
-            contender.release(guard).await;
-            if !(was_stopped && args.restart) || signals.have_asked_to_end() {
-                return Ok(status);
-            }
-            contender.inform("contending again, to restart the command");
-        }
+        // If it cannot start now, a second try after the grant reports why.
+        let mut standby = Standby::start().ok();
+        let outcome = contend(connect, &args, &mut standby, &mut signals).await;
+        Standby::dismiss(&mut standby);
+        outcome
     });
     outcome.inspect(|&status| signals.die_if_interrupted(status))
+}
+
+/// Gets the lease and runs the command, and with `--restart` does so again after each loss.
+async fn contend(
+    connect: impl Future<Output = Result<Client, Failure>> + Send + 'static,
+    args: &Run,
+    standby: &mut Option<Standby>,
+    signals: &mut Signals,
+) -> Outcome {
+    // On a task, because loading credentials can block.
+    let connected = Standby::beside(standby, signals.interrupting(tokio::spawn(connect))).await?;
+    let client = connected.map_err(Failure::system("connect"))??;
+    let contender = Contender::new(&client, &args.contend)?;
+    loop {
+        let acquired = signals.interrupting(acquire(&contender, args));
+        let mut was_stopped = false;
+        let (outcome, guard) = match Standby::beside(standby, acquired).await.flatten() {
+            Ok(guard) => {
+                let work = work(&contender, &guard, args, standby, signals, &mut was_stopped);
+                (work.await, Some(guard))
+            }
+            Err(failure) => (Err(failure), None),
+        };
+        // Report why it ended first, because a silent store makes the release slow.
+        let status = outcome.unwrap_or_else(Failure::report);
+        contender.release(guard).await;
+        if !(was_stopped && args.restart) || signals.have_asked_to_end() {
+            return Ok(status);
+        }
+        contender.inform("contending again, to restart the command");
+    }
 }
 
 /// Gets the lease. A store that is unfit for `--once` is refused before the wait if it answers then,
@@ -110,6 +125,7 @@ async fn work(
     contender: &Contender<'_>,
     guard: &LockGuard,
     args: &Run,
+    standby: &mut Option<Standby>,
     signals: &mut Signals,
     was_stopped: &mut bool,
 ) -> Outcome {
@@ -124,7 +140,8 @@ async fn work(
         once = Some((key, done));
     }
     let note = args.note_file.as_ref().map(|path| NoteFile::write(path, guard)).transpose()?;
-    let status = wrapper::supervise(&contender.lock, guard, &args.command, signals).await;
+    let status =
+        wrapper::supervise(&contender.lock, guard, &args.command, standby.take(), signals).await;
     let status = status.inspect_err(|failure| *was_stopped = failure.status == exit::LOST)?;
     // A command that failed may have left half a note.
     if let Some(note) = note.filter(|_| status == 0) {

@@ -55,8 +55,12 @@ impl Alarm {
 pub(super) struct Tree(Option<Pid>);
 
 impl Tree {
-    pub(super) fn adopt() -> io::Result<Self> {
+    pub(super) fn new() -> io::Result<Self> {
         Ok(Self(None))
+    }
+
+    pub(super) fn adopt_orphans(&self) -> io::Result<()> {
+        Ok(())
     }
 
     pub(super) fn set_command(&mut self, command: Pid) {

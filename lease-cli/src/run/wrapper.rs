@@ -12,16 +12,17 @@ use nix::{
 use tokio::{
     io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines},
     net::{UnixStream, unix::OwnedReadHalf},
-    signal::unix::{self, SignalKind},
+    signal::unix,
     sync::mpsc,
 };
 
 use super::{
-    channel::{self, Brief, Ending, Order, Report},
-    keeper::{self, STUCK_ROUND, kill_pauses},
+    channel::{self, Brief, Ending, Launch, Order, Report},
+    keeper::{STUCK_ROUND, kill_pauses},
     platform::{Alarm, Tree},
     schedule::kill_time,
     signals::Signals,
+    standby::Standby,
     terminal::Terminal,
 };
 use crate::{
@@ -46,18 +47,20 @@ pub(super) async fn supervise(
     lock: &Lock,
     guard: &LockView,
     command: &[OsString],
+    standby: Option<Standby>,
     signals: &mut Signals,
 ) -> Outcome {
     let cannot_start =
         |why| Failure::new(exit::CANNOT_START, format_args!("cannot supervise the command: {why}"));
     let (lease, deadline) = (lock.handle(), guard.deadline().unwrap_or_default());
     let brief = Brief {
-        command: command.to_vec(),
+        command: launch(guard, command),
         ttl: lease.ttl(),
         grace: lease.grace(),
         deadline: deadline.as_nanos(),
     };
-    let mut wrapper = Wrapper::start(guard, &brief).map_err(|e| cannot_start(e.to_string()))?;
+    let wrapper = standby.map_or_else(Standby::start, Ok).and_then(|it| Wrapper::start(it, &brief));
+    let mut wrapper = wrapper.map_err(|error| cannot_start(error.to_string()))?;
     let ending = wrapper.follow(guard, lease.ttl(), deadline, signals).await;
     let ending = wrapper.clear_up(ending).await;
 
@@ -78,6 +81,20 @@ pub(super) async fn supervise(
     Err(Failure::new(exit::LOST, format_args!("{why}; the command was stopped")))
 }
 
+fn launch(guard: &LockView, command: &[OsString]) -> Launch {
+    let tokens: Vec<_> = guard.tokens().map(|(_, token)| token.to_string()).collect();
+    let env = [
+        ("LEASE_NAME", Some(guard.name().to_string())),
+        ("LEASE_TOKEN", Some(guard.token().to_string())),
+        ("LEASE_TOKENS", Some(tokens.join(" "))),
+        ("LEASE_SLOT", guard.slot().map(|slot| slot.to_string())),
+        (nesting::HELD, Some(nesting::held_with(guard))),
+    ];
+    let (program, args) = command.split_first().expect("the command is a required argument");
+    let env = env.map(|(name, value)| (name.into(), value)).into();
+    Launch { program: program.clone(), args: args.to_vec(), env }
+}
+
 fn why_stopped(lock: &Lock, guard: &LockView) -> String {
     if let Some(loss) = guard.lost().now_or_never() {
         return loss.to_string();
@@ -91,23 +108,13 @@ fn why_stopped(lock: &Lock, guard: &LockView) -> String {
 }
 
 impl Wrapper {
-    fn start(guard: &LockView, brief: &Brief) -> io::Result<Self> {
-        // Handling it also keeps the keeper from inheriting it ignored, and so losing the status.
-        let child_changes = unix::signal(SignalKind::child())?;
-        let (tree, terminal, mut alarm) = (Tree::adopt()?, Terminal::open(), Alarm::new()?);
+    fn start(standby: Standby, brief: &Brief) -> io::Result<Self> {
+        let Standby { keeper, socket, child_changes, tree } = standby;
+        tree.adopt_orphans()?;
+        let (terminal, mut alarm) = (Terminal::open(), Alarm::new()?);
         alarm.set(kill_time(brief.ttl, Moment::from_nanos(brief.deadline)));
-        let (mut keeper, socket) = channel::child(keeper::PART)?;
-        keeper.env("LEASE_NAME", guard.name().as_str());
-        keeper.env("LEASE_TOKEN", guard.token().to_string());
-        let tokens: Vec<_> = guard.tokens().map(|(_, token)| token.to_string()).collect();
-        keeper.env("LEASE_TOKENS", tokens.join(" ")).env(nesting::HELD, nesting::held_with(guard));
-        keeper
-            .env_remove("LEASE_SLOT")
-            .envs(guard.slot().map(|slot| ("LEASE_SLOT", slot.to_string())));
-        channel::send_stdin(&socket, io::stdin())?;
         socket.set_nonblocking(true)?;
         let (reports, mut socket) = UnixStream::from_std(socket)?.into_split();
-        let keeper = keeper.spawn()?;
 
         // Nothing fails from here on: the command may be running, and must be supervised.
         let (orders, mut queue) = mpsc::unbounded_channel();

@@ -187,6 +187,25 @@ async fn a_dead_keepers_clean_up_spares_what_is_not_the_commands() -> Result<()>
 }
 
 #[tokio::test]
+async fn a_long_wait_is_one_process_and_its_command_still_runs() -> Result<()> {
+    let workdir = Workdir::local()?;
+    let holder = workdir.start("run a", &format!("echo up; {UNTIL_GO}"))?;
+    holder.says("up").await?;
+    let mut waiter = workdir.start("run a", "echo ran with $LEASE_NAME")?;
+    waiter.says("waiting").await?;
+    let is_child = |pid| stat(pid, 1) == Some(waiter.pid().to_string());
+    let has_child = || {
+        let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|it| it.file_name());
+        names.filter_map(|name| name.to_str()?.parse().ok()).map(Pid::from_raw).any(is_child)
+    };
+    until("the end of its first keeper", || !has_child()).await?;
+    workdir.write("go", "")?;
+    waiter.exits(0).await?;
+    ensure!(waiter.stdout() == "ran with a\n" && !waiter.stderr().contains("cannot"));
+    Ok(())
+}
+
+#[tokio::test]
 async fn the_command_itself_dies_with_both_supervisors() -> Result<()> {
     let workdir = Workdir::local()?;
     let job = workdir
