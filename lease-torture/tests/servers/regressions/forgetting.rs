@@ -178,6 +178,19 @@ async fn durable_is_refused_unless_every_write_is_synced() -> Result<()> {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_flush_between_a_writers_grant_and_its_look_at_the_slots_hides_no_reader() -> Result<()> {
+    a_writer_waits_for_a_forgotten_reader(&["FLUSHALL"]).await
+}
+
+/// A promoted replica holds off, and can have the writer's grant without the reader's renewals.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_loss_that_spares_the_writers_grant_hides_no_reader() -> Result<()> {
+    let slots =
+        "for _, key in ipairs(redis.call('KEYS', 'lease:x?*')) do redis.call('DEL', key) end";
+    let script = format!("{slots} redis.call('DEL', 'lease:')");
+    a_writer_waits_for_a_forgotten_reader(&["EVAL", &script, "0"]).await
+}
+
+async fn a_writer_waits_for_a_forgotten_reader(forget: &[&str]) -> Result<()> {
     let redis = Redis::start_with(REDIS, &[]).await?;
     let connect = async |wire: &Wire| {
         let proxy = Proxy::start(redis.server.address(), wire.clone()).await?;
@@ -195,7 +208,7 @@ async fn a_flush_between_a_writers_grant_and_its_look_at_the_slots_hides_no_read
     let after_the_claim = writers_wire.stall(Direction::Request, 1);
     let flush = async {
         after_the_claim.hit().await;
-        redis.command::<()>(&["FLUSHALL"]).await?;
+        redis.command::<()>(forget).await?;
         after_the_claim.resume();
         anyhow::Ok(())
     };
