@@ -70,7 +70,7 @@ impl Connection {
         parameters: &Parameters<'_>,
         lost: ErrorKind,
     ) -> Result<Reply, Error> {
-        let sql = format!("SELECT {}_{call}", self.settings().table.quoted());
+        let sql = format!("SELECT {}_{call}", self.settings().table.stem());
         let cancelled_before = self.session.cancelled_commits();
         let row = loop {
             match self.session.client.query_typed_one(&sql, parameters).await {

@@ -69,21 +69,28 @@ impl Table {
 
     /// `sql`, which is written for the default table, for this one.
     pub(crate) fn adapt(&self, sql: &str) -> String {
-        let index = format!("INDEX {}_waiters", self.name);
-        sql.replace("INDEX leasehold_waiters", &index).replace(DEFAULT_TABLE, &self.quoted())
+        let Self { schema, name } = self;
+        let sql = sql.replace("INDEX leasehold_waiters", &format!("INDEX {name}_waiters"));
+        // The schema or the name may be a reserved word, but the name with a suffix is not.
+        let (table, stem) = (format!(r#""{schema}"."{name}""#), self.stem());
+        let mut parts = sql.split(DEFAULT_TABLE);
+        let first = parts.next().unwrap_or_default().to_owned();
+        parts.fold(first, |sql, rest| {
+            sql + if rest.starts_with('_') { &stem } else { &table } + rest
+        })
     }
 
-    /// Its name in a statement. The schema may be a reserved word, but what follows a dot may be any.
-    pub(crate) fn quoted(&self) -> String {
+    /// What its functions' names start with. Outside PL/pgSQL this also names the table.
+    pub(crate) fn stem(&self) -> String {
         match &*self.schema {
             "public" => self.to_string(),
-            schema => format!("\"{schema}\".{}", self.name),
+            schema => format!(r#""{schema}".{}"#, self.name),
         }
     }
 
     /// The least that a client's role needs.
     pub(crate) fn requirements(&self) -> String {
-        let table = self.quoted();
+        let table = self.stem();
         let schema = table.split_once('.').unwrap_or_default().0;
         format!(
             "-- First run `lease init` as a role that may create tables in the schema {schema}.\n\

@@ -68,10 +68,10 @@ async fn init_is_needed_once(postgres: &Postgres) -> Result<()> {
     Ok(guard.release().await?)
 }
 
-/// These are a reserved word, and variables of the table's functions.
+/// These are reserved words, and variables of the table's functions.
 async fn any_plain_name_will_do(postgres: &Postgres) -> Result<()> {
     postgres.sql(r#"CREATE SCHEMA "user"; CREATE SCHEMA r"#).await?;
-    for table in ["user.x", "server", "r.r", "names"] {
+    for table in ["user.x", "server", "r.r", "names", "loop", "leasehold_2"] {
         let url = format!("{}?table={table}", postgres.url());
         let (a, b) = (leasehold::connect(&url).await?, leasehold::connect(&url).await?);
         a.init().await.context(table)?;
