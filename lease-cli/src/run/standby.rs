@@ -32,6 +32,13 @@ impl Standby {
         Ok(Self { keeper: keeper.spawn()?, socket, child_changes, tree })
     }
 
+    /// The standby if it is still there, or else a new one.
+    pub(super) fn or_new(standby: Option<Self>) -> io::Result<Self> {
+        let live =
+            standby.and_then(|mut it| matches!(it.keeper.try_wait(), Ok(None)).then_some(it));
+        live.map_or_else(Self::start, Ok)
+    }
+
     /// Runs `acquire`, and dismisses the standby if that takes long.
     pub(super) async fn beside<T>(
         standby: &mut Option<Self>,

@@ -59,7 +59,7 @@ pub(super) async fn supervise(
         grace: lease.grace(),
         deadline: deadline.as_nanos(),
     };
-    let wrapper = standby.map_or_else(Standby::start, Ok).and_then(|it| Wrapper::start(it, &brief));
+    let wrapper = Standby::or_new(standby).and_then(|it| Wrapper::start(it, &brief));
     let mut wrapper = wrapper.map_err(|error| cannot_start(error.to_string()))?;
     let ending = wrapper.follow(guard, lease.ttl(), deadline, signals).await;
     let ending = wrapper.clear_up(ending).await;
