@@ -40,11 +40,11 @@ pub struct Feed {
     /// A name's status after each later grant, release, revoke and note, in order. Renewals may be
     /// included. An expiry may be left out if the holder's [`Expiry`](crate::Expiry) says when it is.
     ///
-    /// It must end, or yield an error, once it may have missed a change. The engine then watches
-    /// again. Dropping it ends the watch.
+    /// A complete feed must end, or yield an error, once it may have missed a change. The engine then
+    /// watches again. Dropping it ends the watch.
     pub changes: BoxStream<'static, Result<Status, Error>>,
     /// Whether `changes` has every one. A store that only learns that something changed, and then
-    /// reads, may merge changes that come close together. It must still yield the last of them.
+    /// reads, may merge those that come between two reads. It must still yield the last of them.
     pub is_complete: bool,
 }
 

@@ -157,8 +157,8 @@ impl Handle {
     /// The status now, and again whenever the holder, its revocation or the note has changed.
     ///
     /// Where the store can notify, changes are pushed and no grant is missed, except that ZooKeeper
-    /// merges changes that come within a round trip. Elsewhere it reads ten times a TTL and at least
-    /// twice a second, so it can miss a shorter grant. A client's watches of one name share their
+    /// merges changes that come during a read or a reconnect. Elsewhere it reads ten times a TTL and at
+    /// least twice a second, so it can miss a shorter grant. A client's watches of one name share their
     /// requests.
     ///
     /// An outage yields one error, and the status again when it is over. So does falling 65,536

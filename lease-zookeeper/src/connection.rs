@@ -31,7 +31,8 @@ pub(crate) struct Connection {
     answered: Mutex<Moment>,
     /// When the latest request was sent that the leader answered.
     confirmed: Mutex<Moment>,
-    opened: Moment,
+    /// When it was opened, which also tells it from the session's other connections.
+    pub(crate) opened: Moment,
     /// Whether the URL has a login, which must then own a path that this creates.
     has_login: bool,
     was_refused: AtomicBool,

@@ -3,7 +3,7 @@
 use std::{collections::HashMap, time::Instant};
 
 use lease_core::{
-    FencingToken,
+    FencingToken, Moment,
     store::{Claim, GrantId},
 };
 use parking_lot::Mutex;
@@ -24,8 +24,16 @@ struct Entry {
     /// When a write that keeps the node was last about to be sent.
     written: Instant,
     place: Option<Place>,
-    /// The name's record without its note's text, and its version, as the claim last saw them.
-    record: Option<(Record, i32)>,
+    record: Option<SeenRecord>,
+}
+
+/// A name's record without its note's text, as a claim last saw it.
+#[derive(Clone)]
+pub(crate) struct SeenRecord {
+    pub(crate) record: Record,
+    pub(crate) version: i32,
+    /// The connection that showed it. Another may lead to a restored server, which reuses versions.
+    pub(crate) connection: Moment,
 }
 
 /// A claim's node, as of the last write that was answered.
@@ -75,13 +83,13 @@ impl Places {
         }
     }
 
-    pub(crate) fn record(&self, id: GrantId) -> Option<(Record, i32)> {
+    pub(crate) fn record(&self, id: GrantId) -> Option<SeenRecord> {
         self.entries.lock().get(&id)?.record.clone()
     }
 
-    pub(crate) fn set_record(&self, id: GrantId, record: &Record, version: Option<i32>) {
+    pub(crate) fn set_record(&self, id: GrantId, record: Option<SeenRecord>) {
         if let Some(entry) = self.entries.lock().get_mut(&id) {
-            entry.record = version.map(|it| (Record { note: String::new(), ..*record }, it));
+            entry.record = record;
         }
     }
 

@@ -10,7 +10,7 @@ use crate::{
     connection::Connection,
     format::{self, Bid, Ended, Node, Record},
     paths::{self, Root},
-    places::{Place, Places},
+    places::{Place, Places, SeenRecord},
     queue::Queue,
     request::{Outcome, Plan, Request, Then},
     transaction::Write,
@@ -58,10 +58,14 @@ impl Planner<'_> {
             return Some(self.keep(claim, path, place, Outcome::Renewal(Renewal::Renewed)));
         }
         if let Request::WriteNote(_, note) = request {
-            let (record, version) = self.places.record(claim.id)?;
-            let record = record.with_note(note)?;
-            let set = Write::Set(paths.record, format::encode(&record), Some(version));
-            return Some(Plan { writes: vec![set, Write::Check(path)], then: Then::Noted(record) });
+            let seen = self.places.record(claim.id)?;
+            let record = seen
+                .record
+                .with_note(note)
+                .filter(|_| seen.connection == self.connection.opened)?;
+            let set = Write::Set(paths.record, format::encode(&record), Some(seen.version));
+            let writes = vec![set, Write::Check(path, Some(place.version))];
+            return Some(Plan { writes, then: Then::Noted(record) });
         }
         let ended = format::encode(&Ended { through: place.token.get(), also: Vec::new() });
         let writes = vec![Write::Delete(path, None), Write::Set(paths.ended, ended, None)];
@@ -69,6 +73,7 @@ impl Planner<'_> {
     }
 
     pub(crate) fn plan(&self, request: Request<'_>, queue: &Queue) -> Result<Plan, Error> {
+        self.remember(request.subject().1, &queue.record, queue.record_version);
         Ok(match request {
             Request::Claim(claim, terms) => self.claim(claim, terms, queue)?,
             Request::Renew(claim) => match self.holding(claim, queue) {
@@ -95,6 +100,17 @@ impl Planner<'_> {
             Request::Advance(_, past) => advance(past, queue),
             Request::Preflight(_) => preflight(queue),
         })
+    }
+
+    /// Keeps the record for the claim's next note. Without a `version`, there is no record.
+    pub(crate) fn remember(&self, claim: Option<&Claim>, record: &Record, version: Option<i32>) {
+        let Some(claim) = claim else { return };
+        let (record, connection) =
+            (Record { note: String::new(), ..*record }, self.connection.opened);
+        self.places.set_record(
+            claim.id,
+            version.map(|version| SeenRecord { record, version, connection }),
+        );
     }
 
     /// The place of a claim's node, if the claim may be granted with it.
@@ -200,7 +216,7 @@ impl Planner<'_> {
         let remember = |record: Record, write: &MultiWriteResult, mtime| {
             let version = if let SetData { stat } = write { stat.version } else { 0 };
             let record = record.written_at(mtime);
-            claim.inspect(|claim| self.places.set_record(claim.id, &record, Some(version)));
+            self.remember(claim, &record, Some(version));
             record
         };
         let (place, outcome) = match (then, results) {
@@ -248,7 +264,7 @@ impl Planner<'_> {
             return answer(Outcome::NoteWrite(NoteWrite::Conflict(queue.record.note())));
         };
         let mut writes = queue.put_record(&record);
-        writes.push(Write::Check(node.path.clone()));
+        writes.push(Write::Check(node.path.clone(), None));
         Plan { writes, then: Then::Noted(record) }
     }
 }
@@ -291,7 +307,7 @@ fn advance(past: FencingToken, queue: &Queue) -> Plan {
         exempt: first.filter(|first| !queue.is_overtaken(first)).and_then(Node::token),
         ..old.clone()
     });
-    writes.extend(first.map(|first| Write::Check(first.path.clone())));
+    writes.extend(first.map(|first| Write::Check(first.path.clone(), None)));
     commit(writes, Outcome::Done)
 }
 

@@ -88,6 +88,13 @@ impl Queue {
         if self.ended_version.is_none() {
             writes.push(put(&self.paths.ended, format::encode(&Ended::default()), None));
         }
+        // A new record's versions start again, so one of them could pass for that which the holder
+        // remembers of a deleted one. A change to the holder's node makes it read.
+        if let (None, Some(Node { path, stat, bid: Some(bid), .. })) =
+            (self.record_version, self.first())
+        {
+            writes.push(Write::Set(path.clone(), format::encode(bid), Some(stat.version)));
+        }
         writes
     }
 
@@ -95,7 +102,7 @@ impl Queue {
     pub(crate) fn remove(&self, position: usize, node: &Node) -> Vec<Write> {
         let delete = Write::Delete(node.path.clone(), Some(node.stat.version));
         if position > 0 {
-            return vec![Write::Check(self.paths.child(&self.children[0])), delete];
+            return vec![Write::Check(self.paths.child(&self.children[0]), None), delete];
         }
         let mut ended = self.ended.clone();
         ended.also = node.token().into_iter().chain(ended.also).take(ENDED).collect();

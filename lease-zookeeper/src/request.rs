@@ -67,7 +67,7 @@ impl Plan {
         matches!(
             (&self.then, &self.writes[..]),
             (Then::Kept(Place { is_granted: false, .. }, _), _)
-                | (_, [Write::Check(_), Write::Delete(..)])
+                | (_, [Write::Check(..), Write::Delete(..)])
         )
     }
 }

@@ -13,7 +13,7 @@ const LARGEST_REQUEST: usize = 512 * 1024;
 
 /// A version of `None` matches any.
 pub(crate) enum Write {
-    Check(String),
+    Check(String, Option<i32>),
     Create(String, Vec<u8>, CreateMode),
     Set(String, Vec<u8>, Option<i32>),
     Delete(String, Option<i32>),
@@ -24,7 +24,7 @@ pub(crate) type Committed = Result<Option<Vec<MultiWriteResult>>, Error>;
 
 impl Write {
     fn path(&self) -> &str {
-        let (Self::Check(path)
+        let (Self::Check(path, _)
         | Self::Create(path, ..)
         | Self::Set(path, ..)
         | Self::Delete(path, _)) = self;
@@ -37,7 +37,7 @@ impl Write {
         let rest = match self {
             Self::Create(_, data, _) => data.len() + acl.sum::<usize>(),
             Self::Set(_, data, _) => data.len(),
-            Self::Check(_) | Self::Delete(..) => 0,
+            Self::Check(..) | Self::Delete(..) => 0,
         };
         HEADER + self.path().len() + rest
     }
@@ -49,7 +49,7 @@ impl Connection {
     /// A `sync` does not, because a leader that has been deposed answers it alone. Every `multi`
     /// passes through the quorum, even one that fails.
     pub(crate) async fn catch_up(&self, root: &Root) -> Result<(), Error> {
-        match self.send([&Write::Check(root.as_str().into())], &[]).await {
+        match self.send([&Write::Check(root.as_str().into(), None)], &[]).await {
             Ok(_) | Err(MultiWriteError::OperationFailed { .. }) => Ok(()),
             Err(error) => Err(self.failed(root.as_str(), error.into())),
         }
@@ -125,7 +125,7 @@ impl Connection {
         let mut multi = self.client.new_multi_writer();
         for write in writes {
             match write {
-                Write::Check(path) => multi.add_check_version(path, -1),
+                Write::Check(path, version) => multi.add_check_version(path, version.unwrap_or(-1)),
                 Write::Create(path, data, mode) => {
                     multi.add_create(path, data, &mode.with_acls(Acls::new(acl)))
                 }

@@ -18,7 +18,8 @@ impl Context {
         let lookup = [Lookup { name: &claim.name, ids: vec![claim.id], expected }];
         loop {
             let queue = connection.read(self.root(), &lookup).await?.swap_remove(0)?;
-            let place = self.planner(&connection).place(claim, &queue);
+            let planner = self.planner(&connection);
+            let place = planner.place(claim, &queue);
             let Some(first) = queue.first() else { return Ok(Wake::MayBeFree) };
             // Only the answer to a claim can say whether the holder has vanished or the place is lost.
             let has_lost_place = known.is_some() && place.is_none() && !first.is_revoked();
@@ -27,7 +28,7 @@ impl Context {
             }
             if let Some(place) = place.filter(|place| place.is_granted && !first.is_revoked()) {
                 self.places.set(claim.id, Some(place));
-                self.places.set_record(claim.id, &queue.record, queue.record_version);
+                planner.remember(Some(claim), &queue.record, queue.record_version);
                 return Ok(Wake::Granted(Granted {
                     token: place.token,
                     note: queue.record.note(),

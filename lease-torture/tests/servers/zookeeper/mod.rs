@@ -2,8 +2,8 @@ mod access;
 mod curator;
 mod ensemble;
 mod queue;
+mod record;
 mod sessions;
-mod watch;
 
 use std::time::Duration;
 

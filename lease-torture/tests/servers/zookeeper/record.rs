@@ -1,4 +1,4 @@
-//! A watch of one name, and what a holder remembers of its record.
+//! Changes to a name's record, as a watch and the holder see them.
 
 use anyhow::{Context, Result};
 use futures_util::TryStreamExt;
@@ -51,4 +51,22 @@ async fn a_watch_follows_a_queue_across_connections() -> Result<()> {
     reaches(&mut feed, holds(Some(next.token()))).await?;
     next.release().await?;
     reaches(&mut feed, holds(None)).await
+}
+
+/// The new record comes to have the version that the holder remembers of the deleted one.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_note_keeps_an_advance_that_followed_a_deletion_of_the_record() -> Result<()> {
+    let zookeeper = ZooKeeper::start().await?;
+    let (lease, admin) = (lease(&zookeeper.url(), "job", LONG).await?, zookeeper.client().await?);
+    let guard = acquire(&lease).await?;
+    for node in ["/leasehold/%leasehold/job/ended", "/leasehold/%leasehold/job"] {
+        admin.delete(node, None).await?;
+    }
+    let past = FencingToken::new(5_000_000_000_000_000)?;
+    lease.advance(past).await?;
+    guard.set_note("text").await?;
+    guard.release().await?;
+    let next = acquire(&lease).await?;
+    assert!(next.token() > past, "the note undid the advance");
+    Ok(next.release().await?)
 }
