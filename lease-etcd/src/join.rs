@@ -44,14 +44,15 @@ impl Call<'_> {
         round: Vec<usize>,
     ) -> Outcomes<Joined> {
         let claims: Vec<_> = round.iter().map(|&at| requests[at].0).collect();
-        let term = match self.etcd.term() {
-            0 => match self.etcd.read([self.keys(&claims[0].name).get_record()]).await {
-                Ok(reply) => reply.term,
-                Err(error) => return all_fail(round, &error),
-            },
-            known => known,
-        };
-        let places = self.place(&claims, term, Table::add).await;
+        if self.etcd.term() == 0 {
+            // Any answer has the term, but the role may lack some of the names.
+            let reads = claims.iter().map(|claim| self.keys(&claim.name).get_record()).collect();
+            let failed = self.etcd.read_each(reads).await.into_iter().map(Result::err);
+            if let Some(errors) = failed.collect::<Option<Vec<_>>>() {
+                return round.into_iter().zip(errors.into_iter().map(Err)).collect();
+            }
+        }
+        let places = self.place(&claims, self.etcd.term(), Table::add).await;
 
         let (mut outcomes, mut joiners) = (Vec::new(), Vec::new());
         for (at, place) in round.into_iter().zip(places) {

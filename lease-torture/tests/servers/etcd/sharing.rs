@@ -342,11 +342,14 @@ async fn a_role_for_some_names_only_gets_those_without_sharing() -> Result<()> {
     let mut admin = etcd.client().await?;
     admin.role_grant_permission("leasehold", Permission::read_write("p/a").with_prefix()).await?;
     let store = leasehold::open(&(etcd.url() + "?prefix=p/")).await?;
-    let names = (0..12).map(|n| format!("a{n}")).chain(["b".into()]);
+    // Most are forbidden, so that a request which speaks for the batch is likely to use one of those.
+    let names = (0..100).map(|n| format!("{}{n}", if n < 12 { 'a' } else { 'b' }));
     let claims = names.map(|name| claim(&name, LONG)).collect::<Result<Vec<_>>>()?;
     let mut answers = store.batch(&claims.iter().map(try_for).collect::<Vec<_>>()).await?;
-    assert_error(answers.pop().unwrap(), ErrorKind::Denied, &["readwrite"]);
-    assert!(answers.iter().all(|answer| matches!(answer, Ok(Answer::Claim(Claimed::Granted(_))))));
+    answers.drain(12..).for_each(|answer| assert_error(answer, ErrorKind::Denied, &["readwrite"]));
+    for answer in answers {
+        assert!(matches!(answer, Ok(Answer::Claim(Claimed::Granted(_)))), "{answer:?}");
+    }
 
     all_renew(&*store, &claims[..12]).await?;
     batch(&*store, claims.iter().map(release).collect()).await?;
