@@ -147,9 +147,10 @@ pub async fn run(settings: &Settings) -> Result<bool> {
     let mut faults = topology.faults();
     faults.retain(|&fault| settings.released.is_none() || topology.is_survived_by_0_1(fault));
     ensure!(workload == Workload::Lease || settings.released.is_none(), "0.1.0 has only leases");
-    // The operator's `advance` after a restore covers only the plain names.
+    // The operator's `advance` after a restore covers only the four checked names.
     let needs_advance = |fault| topology == Topology::EtcdCluster && fault == Kind::Restore;
-    faults.retain(|&fault| workload != Workload::Shards || !needs_advance(fault));
+    let has_other_names = workload == Workload::Shards || settings.extra_leases > 0;
+    faults.retain(|&fault| !(has_other_names && needs_advance(fault)));
     match settings.sabotage {
         Some(Sabotage::ExtraSlot) => {
             ensure!(workload == Workload::Semaphore, "that sabotage needs semaphore")
