@@ -35,6 +35,7 @@ mod feed;
 mod fence;
 mod guard;
 mod handle;
+mod http;
 mod json;
 mod leader;
 mod lease;

@@ -10,6 +10,7 @@ use crate::{Clock, Error, ErrorKind, FencingToken, Health, Holder, Name, Note, O
 pub use crate::{
     batch::{Answer, Operation},
     feed::{Feed, Scope},
+    http::transient_http_status,
     json::decode_json,
     link::Link,
     login::Login,

@@ -11,7 +11,7 @@ use aws_sdk_dynamodb::{
 use lease_core::{
     Error,
     ErrorKind::{self, Denied, Invalid, Setup, Unavailable},
-    store::Secrets,
+    store::{Secrets, transient_http_status},
 };
 
 /// `unanswered` is what a broken connection or a 5xx means: `Indeterminate` for a write.
@@ -65,9 +65,11 @@ where
         Some("TransactionCanceled" | "Validation") => (Invalid, ""),
         Some("TransactionInProgress" | "RequestTimeout") => (unanswered, ""),
         _ => match status {
-            Some(429) => (Unavailable, ""),
+            Some(status) if let Some(kind) = transient_http_status(status, unanswered) => {
+                (kind, "")
+            }
             Some(401 | 403) => (Denied, "; check the AWS credentials and the endpoint"),
-            Some(300..=407 | 409..500) => (Setup, "; check the endpoint"),
+            Some(300..) => (Setup, "; check the endpoint"),
             Some(_) => (unanswered, ""),
             None => without_reply(&error, &text, unanswered),
         },

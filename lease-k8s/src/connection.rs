@@ -14,7 +14,7 @@ use lease_core::{
     Error,
     ErrorKind::{self, Indeterminate, Unavailable},
     Name,
-    store::{Link, Secrets},
+    store::{Link, Secrets, transient_http_status},
 };
 use parking_lot::Mutex;
 
@@ -236,7 +236,9 @@ async fn is_ready(api: &Api<Lease>) -> bool {
         return true;
     };
     match api.clone().into_client().request_text(request).await {
-        Err(kube::Error::Api(status)) => status.code < 500 && status.code != 403,
+        Err(kube::Error::Api(status)) => {
+            status.code != 403 && transient_http_status(status.code, Unavailable).is_none()
+        }
         answer => answer.is_ok(),
     }
 }

@@ -6,7 +6,7 @@ use kube::{client::AuthError, core::Status};
 use lease_core::{
     Error,
     ErrorKind::{self, Denied, Setup, Unavailable},
-    store::{Secrets, TlsFiles},
+    store::{Secrets, TlsFiles, transient_http_status},
 };
 
 /// `lost` is the kind for a request that may have reached the server.
@@ -51,11 +51,13 @@ fn refusal(status: &Status, lost: ErrorKind) -> (ErrorKind, String) {
         404 if is_about(status, "namespaces") => {
             (Setup, format!("{message}; create it with `kubectl create namespace`"))
         }
-        // The cursor of a list has expired, or a cache is being filled.
-        410 | 425 => (Unavailable, format!("the API server answered {code}: {message}")),
+        // The cursor of a list has expired.
+        410 => (Unavailable, format!("the API server answered {code}: {message}")),
         429 => (Unavailable, format!("the API server is throttling: {message}")),
-        408 | 500.. => (lost, format!("the API server answered {code}: {message}")),
-        _ => (Setup, format!("the API server answered {code}: {message}")),
+        _ => {
+            let kind = transient_http_status(*code, lost).unwrap_or(Setup);
+            (kind, format!("the API server answered {code}: {message}"))
+        }
     }
 }
 
@@ -143,13 +145,17 @@ mod tests {
     }
 
     #[test]
-    fn only_a_server_error_leaves_a_write_in_doubt() {
+    fn only_a_request_that_failed_halfway_leaves_a_write_in_doubt() {
         for (code, kind) in [
             (401, Denied),
             (403, Denied),
             (410, Unavailable),
+            (421, Unavailable),
             (422, Setup),
+            (425, Unavailable),
             (429, Unavailable),
+            (460, Indeterminate),
+            (499, Indeterminate),
             (500, Indeterminate),
             (503, Indeterminate),
             (504, Indeterminate),

@@ -7,8 +7,8 @@ use std::{error::Error as StdError, iter::successors};
 
 use lease_core::{
     Error,
-    ErrorKind::{Denied, Indeterminate, Setup, Unavailable},
-    store::{Secrets, TlsFiles},
+    ErrorKind::{self, Denied, Indeterminate, Setup, Unavailable},
+    store::{Secrets, TlsFiles, transient_http_status},
 };
 use object_store::client::{HttpError, HttpErrorKind};
 
@@ -36,6 +36,13 @@ pub(crate) enum Action {
     /// A write that changes no lease, and so leaves nothing in doubt.
     Probe,
     List,
+}
+
+impl Action {
+    /// What it means that the request got no reply.
+    fn unanswered(self) -> ErrorKind {
+        if self == Self::Write { Indeterminate } else { Unavailable }
+    }
 }
 
 /// A reply with an error status. The client library gives it only as text.
@@ -94,8 +101,12 @@ impl Reply {
                 error(Denied, "the credentials were refused").about_login()
             }
             501 => error(Setup, "the service lacks a feature, probably conditional writes"),
-            500.. if action == Action::Write => error(Indeterminate, "the write failed"),
-            408 | 409 | 429 | 500.. => error(Unavailable, "the service is busy").answered(),
+            409 => error(Unavailable, "the service is busy").answered(),
+            _ if let Some(kind) = transient_http_status(*status, action.unanswered()) => match kind
+            {
+                Unavailable => error(kind, "the service is busy").answered(),
+                _ => error(kind, "the write failed"),
+            },
             _ if matches!(&**code, "RequestTimeout" | "IncompleteBody") => {
                 error(Unavailable, "the request did not arrive whole")
             }
@@ -110,7 +121,7 @@ pub(crate) fn classify(error: &object_store::Error, action: Action, secrets: &Se
     if let Some(reply) = Reply::of(error) {
         return reply.classify(action, secrets);
     }
-    let unknown = if action == Action::Write { Indeterminate } else { Unavailable };
+    let unknown = action.unanswered();
     let Some(http) = find::<HttpError>(error) else {
         let why = quote(secrets, &chain(error).last().unwrap_or(error).to_string());
         return match error {

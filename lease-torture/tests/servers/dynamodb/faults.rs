@@ -60,8 +60,15 @@ async fn each_fault_is_one_request_and_says_whether_it_may_have_applied() -> Res
         assert!(!format!("{renewed:?}").contains("hunter2"));
         assert_error(renewed, kind, &[code]);
     }
-    rig.proxy.answer("UpdateItem", 502, "<html>Bad Gateway</html>");
-    assert_error(store.renew(&claim).await, ErrorKind::Indeterminate, &["502"]);
+    for (status, kind) in [
+        (404, ErrorKind::Setup),
+        (421, ErrorKind::Unavailable),
+        (499, ErrorKind::Indeterminate),
+        (502, ErrorKind::Indeterminate),
+    ] {
+        rig.proxy.answer("UpdateItem", status, "<html>A page from a proxy</html>");
+        assert_error(store.renew(&claim).await, kind, &[&status.to_string()]);
+    }
     Ok(())
 }
 
