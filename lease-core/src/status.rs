@@ -101,6 +101,11 @@ pub struct Note {
 impl Note {
     /// The longest note, in bytes.
     pub const MAX_LEN: usize = 16 * 1024;
+
+    /// Whether this note may replace the stored one, which has that `version`.
+    pub fn follows(&self, version: u64) -> bool {
+        version.checked_add(1) == Some(self.version)
+    }
 }
 
 /// The answer "someone else has it".

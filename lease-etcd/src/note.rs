@@ -1,5 +1,7 @@
 //! Writes notes. A holder remembers the record that it was granted with, and so needs no read.
 
+use std::iter::once;
+
 use etcd_client::{Compare, CompareOp};
 use lease_core::{
     Error, Name, Note,
@@ -9,6 +11,7 @@ use quick_cache::sync::Cache;
 
 use crate::{
     context::Call,
+    key::Key,
     record::{Record, State},
 };
 
@@ -36,17 +39,21 @@ impl Records {
 
 impl Call<'_> {
     pub(crate) async fn write_note(&self, claim: &Claim, note: &Note) -> Result<NoteWrite, Error> {
-        let key = self.table().key(claim.id).map(|key| (key.first, key.created, key.has_held));
-        let Some((first, created, has_held)) = key else { return Ok(NoteWrite::Gone) };
+        let Some(Key { first, created, has_held, waited, .. }) =
+            self.table().key(claim.id).cloned()
+        else {
+            return Ok(NoteWrite::Gone);
+        };
         let (keys, records) = (self.keys(&claim.name), &self.context.records);
-        // A key that has held is at the front for as long as it exists.
         let mut known = (has_held && created != 0).then(|| {
             let (record, modified) = records.0.get(&claim.name).unwrap_or_default();
             (created, record.with_note(note), modified)
         });
         loop {
             if let Some((created, Some(record), modified)) = known {
-                let holds = Compare::create_revision(keys.entry(first), CompareOp::Equal, created);
+                let exists = Compare::create_revision(keys.entry(first), CompareOp::Equal, created);
+                // A restore can bring back the keys that it waited behind.
+                let holds = once(exists).chain(waited.then(|| keys.none_is_older_than(created)));
                 let reply = self.etcd.write(record.write(&keys, holds, modified)).await?;
                 if reply.succeeded {
                     records.remember(&claim.name, &record, reply.revision);

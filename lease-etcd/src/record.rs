@@ -148,19 +148,29 @@ pub(crate) struct Record {
 impl Record {
     /// The record with `note`, if that is its next one.
     pub(crate) fn with_note(&self, note: &Note) -> Option<Self> {
-        let is_next = self.note_version.checked_add(1) == Some(note.version);
-        is_next.then(|| Self { note_version: note.version, note: note.text.clone(), ..*self })
+        note.follows(self.note_version).then(|| Self {
+            note_version: note.version,
+            note: note.text.clone(),
+            ..*self
+        })
     }
 
     pub(crate) fn without_text(&self) -> Self {
         Self { note: String::new(), ..*self }
     }
 
-    /// Stores it if `holder` is true, and the stored record was last `modified` at that revision.
-    pub(crate) fn write(&self, keys: &Keys, holder: Compare, modified: i64) -> Txn {
+    /// Stores it if `conditions` are true, and the stored record was last `modified` at that revision.
+    pub(crate) fn write(
+        &self,
+        keys: &Keys,
+        conditions: impl IntoIterator<Item = Compare>,
+        modified: i64,
+    ) -> Txn {
         let is_unchanged = Compare::mod_revision(&*keys.record, CompareOp::Equal, modified);
         let put = TxnOp::put(&*keys.record, encode(self), None);
-        Txn::new().when([holder, is_unchanged]).and_then([put])
+        Txn::new()
+            .when(Vec::from_iter(conditions.into_iter().chain([is_unchanged])))
+            .and_then([put])
     }
 
     fn token(&self, created: i64) -> Option<FencingToken> {
@@ -283,7 +293,7 @@ impl State {
             Some(front) => Compare::create_revision(&*front.key, CompareOp::Equal, front.created),
             None => self.keys.queue_is_empty(),
         };
-        record.write(&self.keys, same_holder, self.record_modified)
+        record.write(&self.keys, [same_holder], self.record_modified)
     }
 }
 

@@ -2,8 +2,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use lease_core::{
-    ErrorKind, Fence, Lease, LossReason, Store,
-    store::{Claimed, Renewal, Terms},
+    ErrorKind, Fence, Lease, LossReason, Note, Store,
+    store::{Claimed, NoteWrite, Renewal, Terms},
 };
 use lease_torture::servers::etcd::EtcdCluster;
 use leasehold::etcd::{
@@ -128,4 +128,27 @@ async fn without_a_quorum_nothing_is_granted_and_advance_recovers_from_the_resto
     assert_error(a.wait().await, ErrorKind::TokenRegressed, &["advance"]);
     a.advance(resource.token().unwrap()).await?;
     Ok(resource.raise(acquire(&a).await?.token())?)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_holder_that_a_restore_puts_back_in_the_queue_writes_no_note() -> Result<()> {
+    let cluster = EtcdCluster::start().await?;
+    let store = EtcdStore::from_url(&cluster.url())?;
+    let (first, second) = (claim("x", LONG)?, claim("x", LONG)?);
+    let queue = Terms { queue: true, ..Terms::default() };
+    assert!(matches!(store.claim(&first, &queue).await?, Claimed::Granted(_)));
+    assert!(matches!(store.claim(&second, &queue).await?, Claimed::Queued(_)));
+    cluster.snapshot().await?;
+    store.release(&first, false).await?;
+    eventually("the second holds", async || {
+        Ok(matches!(store.claim(&second, &queue).await?, Claimed::Granted(_)))
+    })
+    .await?;
+
+    cluster.restore().await?;
+    eventually("the store answers", async || Ok(store.read(&first.name).await.is_ok())).await?;
+    let note = Note { version: 1, text: "from the queue".into() };
+    assert!(matches!(store.write_note(&second, &note).await?, NoteWrite::Gone));
+    assert_eq!(store.read(&first.name).await?.note, Note::default());
+    Ok(())
 }
