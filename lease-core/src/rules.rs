@@ -155,7 +155,7 @@ impl<S: Stamp> Record<S> {
         if self.held_by(claim, now).is_none() {
             return NoteWrite::Gone;
         }
-        if self.note.version.checked_add(1) != Some(note.version) {
+        if !note.follows(self.note.version) {
             return NoteWrite::Conflict(self.note.clone());
         }
         self.note = note.clone();

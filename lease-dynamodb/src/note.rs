@@ -68,7 +68,7 @@ pub(crate) async fn write(
             .with(":version", number(note.version))
             .with(":previous", number(note.version.saturating_sub(1)))
     };
-    let is_next = |record: &Record| record.note.version + 1 == note.version;
+    let is_next = |record: &Record| note.follows(record.note.version);
 
     let outcome = match inline {
         false => transact(connection, claim, change(""), Some(note)).await?,

@@ -54,8 +54,11 @@ impl Record {
 
     /// The record with `note`, if that is its next one.
     pub(crate) fn with_note(&self, note: &Note) -> Option<Self> {
-        let is_next = self.note_version.checked_add(1) == Some(note.version);
-        is_next.then(|| Self { note_version: note.version, note: note.text.clone(), ..*self })
+        note.follows(self.note_version).then(|| Self {
+            note_version: note.version,
+            note: note.text.clone(),
+            ..*self
+        })
     }
 
     /// The same, with its floor raised to its node's `mtime`.
