@@ -22,6 +22,15 @@ struct Item<'a> {
     has_written: bool,
 }
 
+/// Whether reads show all that was acknowledged before the requests were made.
+#[derive(Clone, Copy, PartialEq)]
+enum Reads {
+    MayBeStale,
+    /// They will, because the server is made to catch up first.
+    AfterCatchUp,
+    Current,
+}
+
 impl Context {
     /// Answers each request. Those for one name apply in order.
     pub(crate) async fn run(&self, requests: &[Request<'_>]) -> Vec<Result<Outcome, Error>> {
@@ -55,24 +64,28 @@ impl Context {
                 _ => {}
             }
         }
-        // Whether reads show all that was acknowledged before these requests were made.
-        let mut is_current = false;
         let connection = match shortest_ttl {
             Some(ttl) => self.session.connection_for(ttl).await?,
             None => self.session.connection().await?,
         };
-        let mut must_catch_up = items.iter().all(|item| matches!(item.request, Request::Read(_)));
+        let only_reads = items.iter().all(|item| matches!(item.request, Request::Read(_)));
+        let mut reads = if only_reads { Reads::AfterCatchUp } else { Reads::MayBeStale };
         while items.iter().any(|item| item.outcome.is_none()) {
-            is_current |= must_catch_up;
             let planner = self.planner(&connection);
-            let plans = self.plan(&planner, items, is_current, must_catch_up).await?;
-            must_catch_up = plans.is_empty() && !is_current;
+            let plans = self.plan(&planner, items, reads).await?;
+            reads = match reads {
+                Reads::MayBeStale if plans.is_empty() => Reads::AfterCatchUp,
+                Reads::MayBeStale => Reads::MayBeStale,
+                Reads::AfterCatchUp | Reads::Current => Reads::Current,
+            };
             let writes: Vec<_> = plans.iter().map(|(_, plan)| &*plan.writes).collect();
             let results = connection.commit(self.root(), &writes).await;
             for ((index, plan), committed) in plans.into_iter().zip(results) {
                 let item = &mut items[index];
                 // A transaction passes through the quorum even if its condition is false.
-                is_current |= committed.is_ok();
+                if committed.is_ok() {
+                    reads = Reads::Current;
+                }
                 item.was_tried = true;
                 item.outcome = match committed {
                     Ok(Some(results)) => {
@@ -92,8 +105,7 @@ impl Context {
         &self,
         planner: &Planner<'_>,
         items: &mut [Item<'_>],
-        is_current: bool,
-        must_catch_up: bool,
+        reads: Reads,
     ) -> Result<Vec<(usize, Plan)>, Error> {
         let (mut plans, mut busy) = (Vec::new(), HashSet::new());
         let (mut lookups, mut lookup_of, mut readers) = (Vec::new(), HashMap::new(), Vec::new());
@@ -116,6 +128,7 @@ impl Context {
             lookups[at].ids.extend(claim.map(|claim| claim.id));
             readers.push((index, at));
         }
+        let must_catch_up = reads == Reads::AfterCatchUp;
         if lookups.is_empty() && !must_catch_up {
             return Ok(plans);
         }
@@ -146,7 +159,7 @@ impl Context {
                         continue;
                     }
                 }
-                _ if !is_current => {}
+                _ if reads == Reads::MayBeStale => {}
                 planned => {
                     let outcome = planned.and_then(|it| planner.finish(item.request, it.then, &[]));
                     item.outcome = outcome.transpose();

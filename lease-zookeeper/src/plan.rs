@@ -73,7 +73,11 @@ impl Planner<'_> {
     }
 
     pub(crate) fn plan(&self, request: Request<'_>, queue: &Queue) -> Result<Plan, Error> {
-        self.remember(request.subject().1, &queue.record, queue.record_version);
+        if let Request::Claim(claim, _) | Request::Renew(claim) | Request::WriteNote(claim, _) =
+            request
+        {
+            self.remember(Some(claim), &queue.record, queue.record_version);
+        }
         Ok(match request {
             Request::Claim(claim, terms) => self.claim(claim, terms, queue)?,
             Request::Renew(claim) => match self.holding(claim, queue) {
