@@ -1,7 +1,8 @@
 //! The SQL that `init` installs, and the statements that call it.
 //!
 //! The rules are in functions because the server keeps their plans. A client's own prepared
-//! statements would not survive a pooler.
+//! statements would not survive a pooler. Each function starts with `#variable_conflict`, because the
+//! table may have the name of one of its variables.
 
 use lease_core::Error;
 
@@ -35,11 +36,7 @@ const BEGIN: &str = "
 
 /// Creates the default table and its functions, in one transaction.
 pub(crate) fn init() -> String {
-    // The table may have the name of one of a function's variables.
-    let files =
-        FILES.concat().replace("$$\nDECLARE", "$$\n#variable_conflict use_variable\nDECLARE");
-    let files = files.replace("$$\nBEGIN", "$$\n#variable_conflict use_variable\nBEGIN");
-    [BEGIN, &files, FINISH].concat()
+    [BEGIN, &FILES.concat(), FINISH].concat()
 }
 
 /// A table's name with its schema. Both have only plain characters, so they are safe to put in SQL.
@@ -82,16 +79,20 @@ impl Table {
 
     /// What its functions' names start with. Outside PL/pgSQL this also names the table.
     pub(crate) fn stem(&self) -> String {
+        format!("{}.{}", self.quoted_schema(), self.name)
+    }
+
+    /// Any schema but the default one may be a reserved word.
+    fn quoted_schema(&self) -> String {
         match &*self.schema {
-            "public" => self.to_string(),
-            schema => format!(r#""{schema}".{}"#, self.name),
+            "public" => self.schema.clone(),
+            schema => format!(r#""{schema}""#),
         }
     }
 
     /// The least that a client's role needs.
     pub(crate) fn requirements(&self) -> String {
-        let table = self.stem();
-        let schema = table.split_once('.').unwrap_or_default().0;
+        let (schema, table) = (self.quoted_schema(), self.stem());
         format!(
             "-- First run `lease init` as a role that may create tables in the schema {schema}.\n\
              CREATE ROLE leasehold LOGIN PASSWORD 'PASSWORD';\n\

@@ -15,6 +15,7 @@ $$;
 -- plain ASCII, and is cut as bytes because cutting text has to walk every character.
 CREATE OR REPLACE FUNCTION public.leasehold_publish(channel text, line text) RETURNS void
 LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     bytes bytea := convert_to(line, 'SQL_ASCII');
 BEGIN
@@ -35,6 +36,7 @@ CREATE OR REPLACE FUNCTION public.leasehold_enqueue(
     own_attempt bigint,
     now bigint
 ) RETURNS void LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 BEGIN
     UPDATE public.leasehold
     SET renewed = greatest(renewed, now), listener = own_listener, attempt = own_attempt
@@ -52,6 +54,7 @@ END $$;
 CREATE OR REPLACE FUNCTION public.leasehold_hand_over(
     r public.leasehold, own_listener bigint, now bigint
 ) RETURNS public.leasehold LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     head public.leasehold;
 BEGIN

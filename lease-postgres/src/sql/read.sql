@@ -3,6 +3,7 @@
 CREATE OR REPLACE FUNCTION public.leasehold_read(wanted text, with_note boolean) RETURNS text []
 LANGUAGE plpgsql
 SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '500ms' AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold := public.leasehold_server();
     now bigint := public.leasehold_micros(clock_timestamp());
@@ -25,6 +26,7 @@ END $$;
 -- them is the name to go on from, and is empty on the last page.
 CREATE OR REPLACE FUNCTION public.leasehold_list(prefix text, after text) RETURNS text []
 LANGUAGE plpgsql SET enable_seqscan = off SET enable_bitmapscan = off AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold := public.leasehold_server();
     now bigint := public.leasehold_micros(clock_timestamp());
@@ -53,6 +55,7 @@ END $$;
 -- Which of these records another transaction has locked.
 CREATE OR REPLACE FUNCTION public.leasehold_locked(names text []) RETURNS text []
 LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold := public.leasehold_server();
 BEGIN

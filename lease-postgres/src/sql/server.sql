@@ -22,6 +22,7 @@ $$;
 -- Brings the server's row up to date. A missing row means that the table was emptied.
 CREATE OR REPLACE FUNCTION public.leasehold_update_server() RETURNS public.leasehold
 LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold;
     current_term text := public.leasehold_term();
@@ -54,6 +55,7 @@ END $$;
 -- The server's row. Every request starts with this, and it seldom writes.
 CREATE OR REPLACE FUNCTION public.leasehold_server() RETURNS public.leasehold
 LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold;
 BEGIN
@@ -85,6 +87,7 @@ $$;
 -- Writes something for the standbys to receive, and says when and where in the log.
 CREATE OR REPLACE FUNCTION public.leasehold_mark() RETURNS text [] LANGUAGE plpgsql
 SET lock_timeout = '500ms' AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold := public.leasehold_update_server();
 BEGIN
@@ -95,6 +98,7 @@ END $$;
 -- The standbys that have not received the log up to `mark`, each with the reason.
 CREATE OR REPLACE FUNCTION public.leasehold_lagging(mark text) RETURNS text []
 LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold := public.leasehold_server();
 BEGIN
@@ -108,6 +112,7 @@ END $$;
 
 CREATE OR REPLACE FUNCTION public.leasehold_health(hold_off bigint) RETURNS text []
 LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     server public.leasehold := public.leasehold_server();
 BEGIN

@@ -30,6 +30,7 @@ CREATE TABLE IF NOT EXISTS public.leasehold (
 ) WITH (fillfactor = 70);
 
 DO $$
+#variable_conflict use_variable
 DECLARE
     found_format integer := (SELECT format FROM public.leasehold WHERE name = '' AND place = 0);
 BEGIN
@@ -65,6 +66,7 @@ $$;
 -- A record as the client reads it. Text is in hex, so that it is only ever one word.
 CREATE OR REPLACE FUNCTION public.leasehold_describe(r public.leasehold, now bigint)
 RETURNS text LANGUAGE plpgsql AS $$
+#variable_conflict use_variable
 DECLARE
     label text := encode(convert_to(r.name, 'UTF8'), 'hex');
 BEGIN

@@ -21,6 +21,7 @@ CREATE OR REPLACE FUNCTION public.leasehold_apply(
     confirmed_at bigint
 ) RETURNS text [] LANGUAGE plpgsql
 SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '500ms' AS $$
+#variable_conflict use_variable
 DECLARE
     is_watched boolean := public.leasehold_is_watched() OR is_watching;
     server public.leasehold := public.leasehold_server();
@@ -172,6 +173,7 @@ END $$;
 CREATE OR REPLACE FUNCTION public.leasehold_renew(names text [], ids text []) RETURNS text []
 LANGUAGE plpgsql
 SET enable_seqscan = off SET plan_cache_mode = force_generic_plan SET lock_timeout = '500ms' AS $$
+#variable_conflict use_variable
 DECLARE
     header text := public.leasehold_header(server) FROM public.leasehold_server() AS server;
     locked tid[];
