@@ -62,13 +62,7 @@ pub(crate) fn run(
         return Err(Failure::new(exit::USAGE, "--once and --note-file take only one name"));
     }
     let mut signals = Signals::catch().map_err(Failure::system("catch signals"))?;
-    let outcome = block_on(async {
-        // If it cannot start now, a second try after the grant reports why.
-        let mut standby = Standby::start().ok();
-        let outcome = contend(connect, &args, &mut standby, &mut signals).await;
-        Standby::dismiss(&mut standby);
-        outcome
-    });
+    let outcome = block_on(contend(connect, &args, &mut signals));
     outcome.inspect(|&status| signals.die_if_interrupted(status))
 }
 
@@ -76,19 +70,19 @@ pub(crate) fn run(
 async fn contend(
     connect: impl Future<Output = Result<Client, Failure>> + Send + 'static,
     args: &Run,
-    standby: &mut Option<Standby>,
     signals: &mut Signals,
 ) -> Outcome {
+    let mut standby = Standby::start();
     // On a task, because loading credentials can block.
-    let connected = Standby::beside(standby, signals.interrupting(tokio::spawn(connect))).await?;
+    let connected = standby.beside(signals.interrupting(tokio::spawn(connect))).await?;
     let client = connected.map_err(Failure::system("connect"))??;
     let contender = Contender::new(&client, &args.contend)?;
     loop {
         let acquired = signals.interrupting(acquire(&contender, args));
         let mut was_stopped = false;
-        let (outcome, guard) = match Standby::beside(standby, acquired).await.flatten() {
+        let (outcome, guard) = match standby.beside(acquired).await.flatten() {
             Ok(guard) => {
-                let work = work(&contender, &guard, args, standby, signals, &mut was_stopped);
+                let work = work(&contender, &guard, args, &mut standby, signals, &mut was_stopped);
                 (work.await, Some(guard))
             }
             Err(failure) => (Err(failure), None),
@@ -125,7 +119,7 @@ async fn work(
     contender: &Contender<'_>,
     guard: &LockGuard,
     args: &Run,
-    standby: &mut Option<Standby>,
+    standby: &mut Standby,
     signals: &mut Signals,
     was_stopped: &mut bool,
 ) -> Outcome {
@@ -140,8 +134,7 @@ async fn work(
         once = Some((key, done));
     }
     let note = args.note_file.as_ref().map(|path| NoteFile::write(path, guard)).transpose()?;
-    let status =
-        wrapper::supervise(&contender.lock, guard, &args.command, standby.take(), signals).await;
+    let status = wrapper::supervise(&contender.lock, guard, &args.command, standby, signals).await;
     let status = status.inspect_err(|failure| *was_stopped = failure.status == exit::LOST)?;
     // A command that failed may have left half a note.
     if let Some(note) = note.filter(|_| status == 0) {

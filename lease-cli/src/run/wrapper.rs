@@ -22,7 +22,7 @@ use super::{
     platform::{Alarm, Tree},
     schedule::kill_time,
     signals::Signals,
-    standby::Standby,
+    standby::{IdleKeeper, Standby},
     terminal::Terminal,
 };
 use crate::{
@@ -47,7 +47,7 @@ pub(super) async fn supervise(
     lock: &Lock,
     guard: &LockView,
     command: &[OsString],
-    standby: Option<Standby>,
+    standby: &mut Standby,
     signals: &mut Signals,
 ) -> Outcome {
     let cannot_start =
@@ -59,7 +59,7 @@ pub(super) async fn supervise(
         grace: lease.grace(),
         deadline: deadline.as_nanos(),
     };
-    let wrapper = Standby::or_new(standby).and_then(|it| Wrapper::start(it, &brief));
+    let wrapper = standby.take().and_then(|it| Wrapper::start(it, &brief));
     let mut wrapper = wrapper.map_err(|error| cannot_start(error.to_string()))?;
     let ending = wrapper.follow(guard, lease.ttl(), deadline, signals).await;
     let ending = wrapper.clear_up(ending).await;
@@ -108,8 +108,8 @@ fn why_stopped(lock: &Lock, guard: &LockView) -> String {
 }
 
 impl Wrapper {
-    fn start(standby: Standby, brief: &Brief) -> io::Result<Self> {
-        let Standby { keeper, socket, child_changes, tree } = standby;
+    fn start(idle: IdleKeeper, brief: &Brief) -> io::Result<Self> {
+        let IdleKeeper { keeper, socket, child_changes, tree } = idle;
         tree.adopt_orphans()?;
         let (terminal, mut alarm) = (Terminal::open(), Alarm::new()?);
         alarm.set(kill_time(brief.ttl, Moment::from_nanos(brief.deadline)));
