@@ -25,6 +25,14 @@ where
     Box::new(move || Box::pin(run()))
 }
 
+/// Runs `work` outside any runtime. A thread of tokio's blocking pool counts as being inside one.
+pub(crate) async fn on_plain_thread<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let thread = std::thread::spawn(work);
+    spawn_blocking(|| thread.join().expect("the thread panicked")).await?
+}
+
 impl Turns {
     /// For the rows that have many operations to time.
     pub(crate) const SHORT: Self = Self(15, Duration::from_millis(20));
@@ -53,14 +61,13 @@ impl Turns {
         let mut times = [Vec::new(), Vec::new()];
         for _ in 0..self.0 {
             let plain = plain.clone();
-            // A thread of tokio's blocking pool counts as being inside its runtime.
-            let thread = std::thread::spawn(move || {
+            let turn = on_plain_thread(move || {
                 let turn = Instant::now();
                 let timed = |began: Instant| plain().map(|()| began.elapsed());
                 let runs = iter::repeat_with(Instant::now).take_while(|&now| now < turn + self.1);
                 runs.map(timed).collect::<Result<Vec<_>>>()
             });
-            times[0].extend(spawn_blocking(|| thread.join().expect("the thread panicked")).await??);
+            times[0].extend(turn.await?);
             times[1].extend(self.turn(task).await?);
         }
         Ok(times.map(Figure::of_times))

@@ -5,13 +5,12 @@ use std::time::Duration;
 use anyhow::Result;
 use lease_core::Client;
 use leasehold::{Lock, blocking};
-use tokio::task::spawn_blocking;
 
 use super::Job;
 use crate::{
     lock::fresh_name,
     report::{Row, Unit},
-    turns::{Operation, Turns, operation},
+    turns::{Operation, Turns, on_plain_thread, operation},
 };
 
 const TURNS: Turns = Turns(30, Duration::from_millis(40));
@@ -39,8 +38,7 @@ pub(super) async fn locks(job: &Job) -> Result<Vec<Row>> {
 
 pub(super) async fn blocking(job: &Job) -> Result<Row> {
     let (client, name, url) = (job.ours(&job.address()).await?, fresh_name(), job.backend.url());
-    let connect = std::thread::spawn(move || blocking::connect(&url));
-    let plain = spawn_blocking(|| connect.join().expect("the thread panicked")).await??;
+    let plain = on_plain_thread(move || Ok(blocking::connect(&url)?)).await?;
     let plain_name = name.clone();
     let plain = move || Ok(plain.lease(&plain_name)?.wait()?.release()?);
     let [ours, with_async] = TURNS.time_blocking(plain, &lease_cycle(&client, &name)).await?;

@@ -36,22 +36,27 @@ impl SteppedClock {
         Ok(Self { dir: server.dir().into(), offset: Mutex::default() })
     }
 
-    /// Injects a `clock-back` or a `clock-forward`. `time` asks the server for its seconds since 1970.
+    /// Injects a `clock-back`, a `clock-forward` or a `server-freeze`. `time` asks the server for its
+    /// seconds since 1970.
     pub(crate) async fn inject(
         &self,
         fault: &ServerFault<'_>,
+        server: &Server,
         time: impl Future<Output = Result<f64>>,
     ) -> Result<Effect> {
         let lasts = fault.planned.lasts;
         let seconds = match fault.planned.kind {
+            Kind::ServerFreeze => {
+                return fault.outage("the server", &[server], time, async { Ok(()) }).await;
+            }
             Kind::ClockBack => -lasts.as_secs_f64(),
             _ => fault.ttl.as_secs_f64() * FORWARD,
         };
         // By then other holders of this round have faults, and their records are running out.
         sleep(lasts / 2).await;
         let offset = self.step(seconds)?;
-        let (asked, server) = (UNIX_EPOCH.elapsed()?.as_secs_f64(), time.await?);
-        let possible = server - UNIX_EPOCH.elapsed()?.as_secs_f64()..=server - asked;
+        let (asked, told) = (UNIX_EPOCH.elapsed()?.as_secs_f64(), time.await?);
+        let possible = told - UNIX_EPOCH.elapsed()?.as_secs_f64()..=told - asked;
         let is_seen = possible.contains(&offset) && !possible.contains(&(offset - seconds));
         Ok(Effect::new(is_seen.then(|| format!("the server's clock stepped by {seconds:+.3} s"))))
     }

@@ -11,7 +11,7 @@ use leasehold::postgres::tokio_postgres::Client;
 use super::{POSTGRES_18, Postgres, connect};
 use crate::{
     servers::{Backend, Server, clock::SteppedClock},
-    torture::{Effect, Kind, ServerFault},
+    torture::{Effect, ServerFault},
 };
 
 #[derive(Debug)]
@@ -53,9 +53,6 @@ impl Backend for WithSteppedClock {
             let time = "SELECT date_part('epoch', clock_timestamp())";
             Ok(self.admin.query_typed_one(time, &[]).await?.try_get(0)?)
         };
-        if fault.planned.kind == Kind::ServerFreeze {
-            return fault.outage("the server", &[self.server()], time, async { Ok(()) }).await;
-        }
-        self.clock.inject(fault, time).await
+        self.clock.inject(fault, self.server(), time).await
     }
 }

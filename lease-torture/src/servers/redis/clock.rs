@@ -10,7 +10,7 @@ use lease_core::async_trait;
 use super::{PASSWORD, REDIS, Redis, standalone::short_horizon};
 use crate::{
     servers::{Backend, Server, clock::SteppedClock},
-    torture::{Effect, Kind, ServerFault},
+    torture::{Effect, ServerFault},
 };
 
 #[derive(Debug)]
@@ -48,9 +48,6 @@ impl Backend for WithSteppedClock {
             let (seconds, micros): (f64, f64) = self.redis.command(&["TIME"]).await?;
             Ok(seconds + micros / 1e6)
         };
-        if fault.planned.kind == Kind::ServerFreeze {
-            return fault.outage("the server", &[self.server()], time, async { Ok(()) }).await;
-        }
-        self.clock.inject(fault, time).await
+        self.clock.inject(fault, self.server(), time).await
     }
 }
