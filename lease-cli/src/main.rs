@@ -31,7 +31,7 @@ use crate::{
 };
 
 fn main() -> ExitCode {
-    let outcome = run::run_as_child().unwrap_or_else(|| execute(Args::read()));
+    let outcome = run::run_as_keeper().unwrap_or_else(|| execute(Args::read()));
     ExitCode::from(outcome.unwrap_or_else(Failure::report))
 }
 

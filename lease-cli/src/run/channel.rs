@@ -1,5 +1,5 @@
-//! How the three processes talk. Each child's stdin is a socket to its parent, which sends first
-//! the real stdin and then lines of JSON. All three are one binary, so the format has no version.
+//! How the three processes talk: in lines of JSON over sockets, after the wrapper has sent the
+//! real stdin to the keeper. All three are one binary, so the format has no version.
 
 use std::{
     ffi::OsString,
@@ -7,9 +7,8 @@ use std::{
     mem::MaybeUninit,
     os::{
         fd::{AsFd, OwnedFd},
-        unix::{net::UnixStream, process::CommandExt},
+        unix::net::UnixStream,
     },
-    process::Command,
     time::Duration,
 };
 
@@ -21,8 +20,6 @@ use rustix::{
     },
 };
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-
-use super::platform;
 
 /// The wrapper's first line. Deadlines are nanoseconds of the system's [`leasehold::Clock`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -93,19 +90,6 @@ pub(super) fn read<T: DeserializeOwned>(socket: &mut impl BufRead) -> Option<T> 
     serde_json::from_str(&socket.lines().next()?.ok()?).ok()
 }
 
-/// A command that runs this binary as the keeper or the launcher, and the socket to it.
-pub(super) fn child(part: &str) -> io::Result<(Command, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    let mut command = Command::new(platform::own_binary()?);
-    command.arg0("keeper").arg(part).stdin(OwnedFd::from(theirs));
-    Ok((command, ours))
-}
-
-/// The socket to the parent.
-pub(super) fn parent() -> io::Result<UnixStream> {
-    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
-}
-
 pub(super) fn send_stdin(socket: &UnixStream, stdin: impl AsFd) -> io::Result<()> {
     let fds = [stdin.as_fd()];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -115,7 +99,7 @@ pub(super) fn send_stdin(socket: &UnixStream, stdin: impl AsFd) -> io::Result<()
     Ok(())
 }
 
-pub(super) fn receive_stdin(socket: &UnixStream) -> io::Result<OwnedFd> {
+pub(super) fn receive_stdin(socket: impl AsFd) -> io::Result<OwnedFd> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?;

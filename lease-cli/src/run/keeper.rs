@@ -3,7 +3,7 @@
 use std::{
     io::{self, BufReader, Write},
     iter,
-    os::unix::{net::UnixStream, process::CommandExt},
+    os::unix::net::UnixStream,
     sync::mpsc::{self, Receiver},
     thread,
     time::Duration,
@@ -12,8 +12,11 @@ use std::{
 use leasehold::{Clock, Moment};
 use nix::{
     libc::SIGTSTP,
-    sys::signal::{SigSet, Signal, kill},
-    unistd::{Pid, getpgid, getpgrp, getpid, getppid, setsid},
+    sys::{
+        signal::{SigSet, Signal, kill},
+        wait::waitpid,
+    },
+    unistd::{Pid, getpgid, getpgrp, getppid, setsid},
 };
 use rustix::{
     net::{SendFlags, send},
@@ -26,9 +29,10 @@ use super::{
     platform::{self, Alarm, Tree},
     schedule::{Schedule, Step},
 };
-use crate::exit::{self, Failure, Outcome};
+use crate::exit::{self, Outcome};
 
-pub(super) const PART: &str = "__keep";
+/// The argument that makes this program the keeper.
+pub(super) const ARGUMENT: &str = "__keep";
 
 /// The pauses between rounds of KILL. A round can miss a process that is forked during it.
 pub(super) fn kill_pauses() -> impl Iterator<Item = Duration> {
@@ -39,7 +43,6 @@ pub(super) fn kill_pauses() -> impl Iterator<Item = Duration> {
 pub(super) const STUCK_ROUND: usize = 64;
 
 struct Keeper {
-    socket: UnixStream,
     /// `None` only wakes the keeper: a child has changed state, or the timer has fired.
     events: Receiver<Option<Order>>,
     schedule: Schedule,
@@ -58,47 +61,37 @@ struct Keeper {
 }
 
 pub(super) fn main() -> Outcome {
-    let mut socket = channel::parent().map_err(Failure::system("reach `lease run`"))?;
-    let ending = match Keeper::start(&socket) {
+    let ending = match Keeper::start() {
         Ok(keeper) => keeper.keep(),
         Err(error) => Ending::Failed(error.to_string()),
     };
-    let _ = socket.write_all(&channel::line(&Report::Ended(ending)));
+    send_report(&Report::Ended(ending), SendFlags::empty());
     Ok(0)
 }
 
 impl Keeper {
     /// If this fails, the command has not started and never will.
-    fn start(socket: &UnixStream) -> io::Result<Self> {
+    fn start() -> io::Result<Self> {
         // A service manager signals every process. The wrapper decides what to do about it.
         SigSet::all().thread_block()?;
         platform::become_keeper()?;
         let wrapper = getppid();
-        let stdin = channel::receive_stdin(socket)?;
+        let stdin = channel::receive_stdin(io::stdin())?;
         let (mut tree, alarm) = (Tree::new()?, Alarm::new()?);
         tree.adopt_orphans()?;
 
         // The launcher stays in the session, and so has the terminal. This process leaves the session
         // and not only the group: as a parent in the same session it would be taken for the job's
         // shell, and on its exit the kernel would hang up a job that has a stopped process.
-        let (mut launch, mut launcher) = channel::child(launcher::PART)?;
         let job = getpgrp();
-        launch.args([getpid(), job].map(|pid| pid.to_string()));
-        if platform::COMMAND_LEAVES_JOB {
-            launch.process_group(0);
-        }
-        channel::send_stdin(&launcher, stdin)?;
-        let mut child = launch.spawn()?;
-        // It has a copy of the launcher's end of the socket, which would keep that open.
-        drop(launch);
-        let command = Pid::from_raw(child.id().cast_signed());
+        let (command, mut launcher) = launcher::start(stdin, job)?;
         tree.set_command(command);
         setsid()?;
 
-        let mut orders = BufReader::new(socket.try_clone()?);
+        let mut orders = BufReader::new(io::stdin());
         let Some(Brief { command: launch, ttl, grace, deadline }) = channel::read(&mut orders)
         else {
-            child.kill().and_then(|()| child.wait())?;
+            kill(command, Signal::SIGKILL).and_then(|()| waitpid(command, None))?;
             return Err(io::Error::other("the wrapper has no command to run"));
         };
         let schedule = Schedule::new(ttl, grace, Moment::from_nanos(deadline));
@@ -117,7 +110,6 @@ impl Keeper {
         })?;
 
         Ok(Self {
-            socket: socket.try_clone()?,
             events,
             schedule,
             alarm,
@@ -132,7 +124,7 @@ impl Keeper {
     }
 
     fn keep(mut self) -> Ending {
-        self.report(&Report::Started { pid: self.command.as_raw() });
+        report(&Report::Started { pid: self.command.as_raw() });
         let (mut stop, mut stopped, mut strays) = (false, false, false);
         let mut kills = kill_pauses().enumerate();
         loop {
@@ -150,7 +142,7 @@ impl Keeper {
                     self.tree.signal(&[Signal::SIGKILL]);
                     let (round, pause) = kills.next().expect("the pauses never end");
                     if round == STUCK_ROUND {
-                        self.report(&Report::Stuck);
+                        report(&Report::Stuck);
                     }
                     now + pause
                 }
@@ -214,7 +206,7 @@ impl Keeper {
     fn mirror_suspension(&mut self, stopped_by: Option<i32>) {
         let signal = match (stopped_by, getpgid(Some(self.command))) {
             (Some(_), Ok(group)) if group != self.job => {
-                return self.report(&Report::Suspended { group: group.as_raw() });
+                return report(&Report::Suspended { group: group.as_raw() });
             }
             (Some(SIGTSTP), _) => Signal::SIGTSTP,
             (None, _) if self.suspended => Signal::SIGCONT,
@@ -225,9 +217,14 @@ impl Keeper {
             let _ = kill(self.wrapper, signal);
         }
     }
+}
 
-    fn report(&self, report: &Report) {
-        // A wrapper that is stopped reads nothing, and must not hold this process up.
-        let _ = send(&self.socket, &channel::line(report), SendFlags::DONTWAIT);
-    }
+/// The socket to the wrapper is this process's stdin.
+fn send_report(report: &Report, flags: SendFlags) {
+    let _ = send(io::stdin(), &channel::line(report), flags);
+}
+
+fn report(report: &Report) {
+    // A wrapper that is stopped reads nothing, and must not hold this process up.
+    send_report(report, SendFlags::DONTWAIT);
 }

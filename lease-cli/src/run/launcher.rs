@@ -1,16 +1,21 @@
-//! The process that becomes CMD. It does what would need unsafe code between `fork` and `exec`.
+//! The process that becomes CMD. It is a fork of the keeper, since loading this program once more
+//! would take a fifth of a short run.
 
 use std::{
-    ffi::OsString,
     io::{self, BufReader, ErrorKind},
-    os::{fd::OwnedFd, unix::process::CommandExt},
-    process::Command,
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    process::{self, Command},
 };
 
+use fork::{Fork, fork};
 use nix::{
     sys::signal::SigSet,
-    unistd::{Pid, getppid},
+    unistd::{Pid, getpid, getppid, setpgid},
 };
+use rustix::stdio::dup2_stdin;
 
 use super::{
     channel::{self, Launch},
@@ -18,16 +23,30 @@ use super::{
 };
 use crate::exit::{self, Failure, Outcome};
 
-pub(super) const PART: &str = "__launch";
-
-/// `args` are the keeper's pid and the job's process group. Returns only if the command cannot start.
-pub(super) fn main(mut args: impl Iterator<Item = OsString>) -> Outcome {
-    let mut pid = || Some(Pid::from_raw(args.next()?.to_str()?.parse().ok()?));
-    let (Some(keeper), Some(job)) = (pid(), pid()) else {
-        return Err(Failure::new(exit::USAGE, "only `lease run` starts this"));
+/// Starts the launcher, and returns its pid and the socket to it. `job` is the process group of the
+/// shell's job.
+///
+/// The caller must have only one thread: a lock that another held would stay locked in the fork.
+pub(super) fn start(stdin: OwnedFd, job: Pid) -> io::Result<(Pid, UnixStream)> {
+    let (keeper, (ours, theirs)) = (getpid(), UnixStream::pair()?);
+    let Fork::Parent(launcher) = fork()? else {
+        // Each side learns of the other's death when the last copy of its end is closed.
+        drop(ours);
+        process::exit(launch(theirs, stdin, keeper, job).unwrap_or_else(Failure::report).into());
     };
+    let launcher = Pid::from_raw(launcher);
+    if platform::COMMAND_LEAVES_JOB {
+        setpgid(launcher, launcher)?;
+    }
+    Ok((launcher, ours))
+}
+
+/// Returns only if the command cannot start.
+fn launch(socket: UnixStream, stdin: OwnedFd, keeper: Pid, job: Pid) -> Outcome {
+    // This also closes the keeper's socket to the wrapper, which was the stdin until now.
+    dup2_stdin(stdin).map_err(Failure::system("pass on its stdin"))?;
     // The wrapper says why the keeper has gone, if that needs saying.
-    let Some((stdin, Launch { program, args, env })) = wait_for_start() else {
+    let Some(Launch { program, args, env }) = wait_for_start(socket) else {
         return Ok(exit::CANNOT_START);
     };
     let mut command = Command::new(&program);
@@ -35,7 +54,7 @@ pub(super) fn main(mut args: impl Iterator<Item = OsString>) -> Outcome {
         command.env_remove(&name).envs(value.map(|value| (name, value)));
     }
     let error = match get_ready(keeper, job) {
-        Ok(()) => command.args(args).stdin(stdin).exec(),
+        Ok(()) => command.args(args).exec(),
         Err(error) => io::Error::other(error),
     };
     let missing = error.kind() == ErrorKind::NotFound;
@@ -43,11 +62,10 @@ pub(super) fn main(mut args: impl Iterator<Item = OsString>) -> Outcome {
     Err(Failure::new(status, format_args!("cannot run {program:?}: {error}")))
 }
 
-fn wait_for_start() -> Option<(OwnedFd, Launch)> {
-    let mut socket = BufReader::new(channel::parent().ok()?);
-    let stdin = channel::receive_stdin(socket.get_ref()).ok()?;
+fn wait_for_start(socket: UnixStream) -> Option<Launch> {
+    let mut socket = BufReader::new(socket);
     let launch = channel::read(&mut socket)?;
-    channel::read(&mut socket).map(|()| (stdin, launch))
+    channel::read(&mut socket).map(|()| launch)
 }
 
 fn get_ready(keeper: Pid, job: Pid) -> io::Result<()> {

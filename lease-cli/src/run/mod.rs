@@ -44,14 +44,9 @@ use crate::{
     note::NoteFile,
 };
 
-/// Runs the keeper or the launcher, if that is what this process was started as.
-pub(crate) fn run_as_child() -> Option<Outcome> {
-    let mut args = std::env::args_os().skip(1);
-    match args.next()?.to_str()? {
-        keeper::PART => Some(keeper::main()),
-        launcher::PART => Some(launcher::main(args)),
-        _ => None,
-    }
+/// Runs the keeper, if that is what this process was started as.
+pub(crate) fn run_as_keeper() -> Option<Outcome> {
+    (std::env::args_os().nth(1)? == keeper::ARGUMENT).then(keeper::main)
 }
 
 pub(crate) fn run(

@@ -1,6 +1,15 @@
-//! A keeper that has no command yet. It and its launcher load while the lease is being acquired.
+//! A keeper that has no command yet. It loads while the lease is being acquired.
 
-use std::{io, os::unix::net::UnixStream, pin::pin, process::Child, time::Duration};
+use std::{
+    io,
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    pin::pin,
+    process::{Child, Command},
+    time::Duration,
+};
 
 use nix::{
     sys::signal::{Signal, kill},
@@ -11,7 +20,10 @@ use tokio::{
     time::timeout,
 };
 
-use super::{channel, keeper, platform::Tree};
+use super::{
+    channel, keeper,
+    platform::{Tree, own_binary},
+};
 
 /// A longer wait for the lease is spent as one process, which nobody takes for a running command.
 const LIMIT: Duration = Duration::from_millis(250);
@@ -30,8 +42,10 @@ impl IdleKeeper {
     fn start() -> io::Result<Self> {
         // Handling it also keeps the keeper from inheriting it ignored, and so losing the status.
         let (child_changes, tree) = (unix::signal(SignalKind::child())?, Tree::new()?);
-        let (mut keeper, socket) = channel::child(keeper::PART)?;
+        let (socket, theirs) = UnixStream::pair()?;
         channel::send_stdin(&socket, io::stdin())?;
+        let mut keeper = Command::new(own_binary()?);
+        keeper.arg0("keeper").arg(keeper::ARGUMENT).stdin(OwnedFd::from(theirs));
         Ok(Self { keeper: keeper.spawn()?, socket, child_changes, tree })
     }
 }
