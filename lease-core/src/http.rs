@@ -7,10 +7,10 @@ use crate::ErrorKind;
 pub fn transient_http_status(status: u16, unanswered: ErrorKind) -> Option<ErrorKind> {
     match status {
         // Each of these says that the request was turned away before it ran.
-        421 | 425 | 429 => Some(ErrorKind::Unavailable),
-        // No standard has a status from 452 to 499. Servers and proxies use them for a request that
-        // they gave up halfway, as MinIO and nginx do with 499 and AWS's load balancer with 460.
-        408 | 452.. => Some(unanswered),
+        425 | 429 => Some(ErrorKind::Unavailable),
+        // MinIO and nginx give 499, and AWS's load balancer 460, when they think that the client has
+        // gone. The request may have run by then.
+        408 | 460 | 499 | 500.. => Some(unanswered),
         _ => None,
     }
 }

@@ -14,7 +14,7 @@ use lease_core::{
     store::{Secrets, transient_http_status},
 };
 
-/// `unanswered` is what a broken connection or a 5xx means: `Indeterminate` for a write.
+/// `unanswered` is what a request that failed halfway means: `Indeterminate` for a write.
 pub(crate) fn classify<E>(error: SdkError<E>, unanswered: ErrorKind) -> Error
 where
     E: ProvideErrorMetadata + StdError + Send + Sync + 'static,

@@ -62,7 +62,7 @@ async fn each_fault_is_one_request_and_says_whether_it_may_have_applied() -> Res
     }
     for (status, kind) in [
         (404, ErrorKind::Setup),
-        (421, ErrorKind::Unavailable),
+        (425, ErrorKind::Unavailable),
         (499, ErrorKind::Indeterminate),
         (502, ErrorKind::Indeterminate),
     ] {

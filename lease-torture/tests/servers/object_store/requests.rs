@@ -72,7 +72,7 @@ async fn a_failed_write_says_whether_it_may_have_applied() -> Result<()> {
         (429, "TooManyRequests", false, Some(ErrorKind::Unavailable)),
         (400, "RequestTimeout", false, Some(ErrorKind::Unavailable)),
         (408, "Timeout", true, Some(ErrorKind::Indeterminate)),
-        (421, "MisdirectedRequest", false, Some(ErrorKind::Unavailable)),
+        (425, "TooEarly", false, Some(ErrorKind::Unavailable)),
         (499, "ClientDisconnected", true, Some(ErrorKind::Indeterminate)),
         (500, "InternalError", true, Some(ErrorKind::Indeterminate)),
         (503, "SlowDown", false, Some(ErrorKind::Indeterminate)),
