@@ -28,8 +28,11 @@ use super::{
 /// A longer wait for the lease is spent as one process, which nobody takes for a running command.
 const LIMIT: Duration = Duration::from_millis(250);
 
-/// Holds a keeper until it is used. Dropping it ends one that was not.
-pub(super) struct Standby(Option<IdleKeeper>);
+/// Holds a keeper before and after its command. Dropping it leaves no keeper behind.
+pub(super) struct Standby {
+    idle: Option<IdleKeeper>,
+    exiting: Option<Child>,
+}
 
 pub(super) struct IdleKeeper {
     pub(super) keeper: Child,
@@ -53,14 +56,28 @@ impl IdleKeeper {
 impl Standby {
     /// If the keeper cannot start now, [`take`](Self::take) tries again and reports why.
     pub(super) fn start() -> Self {
-        Self(IdleKeeper::start().ok())
+        Self { idle: IdleKeeper::start().ok(), exiting: None }
     }
 
     /// The keeper if it is still there, or else a new one.
     pub(super) fn take(&mut self) -> io::Result<IdleKeeper> {
-        let live =
-            self.0.take().and_then(|mut it| matches!(it.keeper.try_wait(), Ok(None)).then_some(it));
+        self.reap();
+        let live = self
+            .idle
+            .take()
+            .and_then(|mut it| matches!(it.keeper.try_wait(), Ok(None)).then_some(it));
         live.map_or_else(IdleKeeper::start, Ok)
+    }
+
+    /// Takes back a keeper that has been killed, so that the release need not wait for its exit.
+    pub(super) fn reap_later(&mut self, keeper: Child) {
+        self.exiting = Some(keeper);
+    }
+
+    fn reap(&mut self) {
+        if let Some(mut keeper) = self.exiting.take() {
+            let _ = keeper.wait();
+        }
     }
 
     /// Runs `acquire`, and dismisses the keeper if that takes long.
@@ -75,7 +92,7 @@ impl Standby {
 
     /// Ends the keeper and its launcher.
     fn dismiss(&mut self) {
-        let Some(IdleKeeper { mut keeper, socket, .. }) = self.0.take() else { return };
+        let Some(IdleKeeper { mut keeper, socket, .. }) = self.idle.take() else { return };
         drop(socket);
         let _ = kill(Pid::from_raw(keeper.id().cast_signed()), Signal::SIGCONT);
         let _ = keeper.wait();
@@ -85,5 +102,6 @@ impl Standby {
 impl Drop for Standby {
     fn drop(&mut self) {
         self.dismiss();
+        self.reap();
     }
 }

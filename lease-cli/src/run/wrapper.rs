@@ -63,6 +63,7 @@ pub(super) async fn supervise(
     let mut wrapper = wrapper.map_err(|error| cannot_start(error.to_string()))?;
     let ending = wrapper.follow(guard, lease.ttl(), deadline, signals).await;
     let ending = wrapper.clear_up(ending).await;
+    standby.reap_later(wrapper.keeper);
 
     if let Some(terminal) = wrapper.terminal {
         terminal.restore(!matches!(ending, Some(Ending::Finished { status: ..=128, .. })));
@@ -179,8 +180,10 @@ impl Wrapper {
     async fn clear_up(&mut self, mut ending: Option<Ending>) -> Option<Ending> {
         // First, so that it does not report the command's death as a normal exit.
         let _ = self.keeper.kill();
-        if ending.is_none() {
-            self.tree.signal(&[Signal::SIGKILL]);
+        match ending {
+            Some(Ending::Finished { .. }) => return ending,
+            None => self.tree.signal(&[Signal::SIGKILL]),
+            Some(_) => {}
         }
         let _ = self.keeper.wait();
         // If this process was stopped, the command may have finished in time long ago.
