@@ -20,6 +20,8 @@ struct Item<'a> {
     /// Whether a write has been sent, so that what the store remembers may be wrong.
     was_tried: bool,
     has_written: bool,
+    /// The item whose write in this round does for this one too.
+    follows: Option<usize>,
 }
 
 /// Whether reads show all that was acknowledged before the requests were made.
@@ -34,7 +36,13 @@ enum Reads {
 impl Context {
     /// Answers each request. Those for one name apply in order.
     pub(crate) async fn run(&self, requests: &[Request<'_>]) -> Vec<Result<Outcome, Error>> {
-        let item = |&request| Item { request, outcome: None, was_tried: false, has_written: false };
+        let item = |&request| Item {
+            request,
+            outcome: None,
+            was_tried: false,
+            has_written: false,
+            follows: None,
+        };
         let mut items: Vec<_> = requests.iter().map(item).collect();
         let failure = self.run_rounds(&mut items).await.err();
         let finish = |item: Item<'_>| {
@@ -96,6 +104,12 @@ impl Context {
                     Err(error) => Some(Err(error)),
                 };
             }
+            for index in 0..items.len() {
+                let Some(leader) = items[index].follows.take() else { continue };
+                let outcome = items[leader].outcome.as_ref();
+                items[index].outcome =
+                    outcome.map(|it| it.as_ref().map(|_| Outcome::Done).map_err(Error::clone));
+            }
         }
         Ok(())
     }
@@ -145,12 +159,17 @@ impl Context {
                 self.holders.insert(lookup.name.clone(), first.into());
             }
         }
+        // One new version of a record bars every claim that is on its way. A write for each would take
+        // a round each, and after an overload there can be thousands for one name.
+        let mut barring = HashMap::new();
         for (index, at) in readers {
             let (item, name) = (&mut items[index], lookups[at].name);
+            let queue = queues[at].as_ref().map_err(Error::clone);
+            let only_bars = queue.as_ref().is_ok_and(|queue| item.request.only_bars(queue));
             if busy.contains(name) {
+                item.follows = barring.get(name).copied().filter(|_| only_bars);
                 continue;
             }
-            let queue = queues[at].as_ref().map_err(Error::clone);
             match queue.and_then(|queue| planner.plan(item.request, queue)) {
                 Ok(plan) if !plan.writes.is_empty() => {
                     let is_independent = plan.is_behind_the_holder();
@@ -158,6 +177,7 @@ impl Context {
                     if is_independent {
                         continue;
                     }
+                    barring.extend(only_bars.then_some((name, index)));
                 }
                 _ if reads == Reads::MayBeStale => {}
                 planned => {

@@ -8,6 +8,7 @@ use lease_core::{
 use crate::{
     format::{Bid, Record},
     places::Place,
+    queue::Queue,
     transaction::Write,
 };
 
@@ -73,6 +74,11 @@ impl Plan {
 }
 
 impl<'a> Request<'a> {
+    /// Whether it withdraws a claim that has no node, and so only has to change the record's version.
+    pub(crate) fn only_bars(self, queue: &Queue) -> bool {
+        matches!(self, Self::Release { claim, unsettled: true } if queue.own(claim.id).is_none())
+    }
+
     pub(crate) fn subject(self) -> (&'a Name, Option<&'a Claim>) {
         match self {
             Self::Claim(claim, _)

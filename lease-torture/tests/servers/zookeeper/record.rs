@@ -5,12 +5,12 @@ use futures_util::TryStreamExt;
 use lease_conformance::wire::{Direction, Proxy, Wire};
 use lease_core::{
     FencingToken, Name, Status,
-    store::{Feed, Scope},
+    store::{Claimed, Feed, Operation, Scope, Terms},
 };
 use lease_torture::servers::{Backend, zookeeper::ZooKeeper};
 use tokio::time::timeout;
 
-use super::{LONG, PATIENCE, acquire, lease, waiter};
+use super::{LONG, PATIENCE, acquire, claim, lease, queue_reaches, waiter};
 
 async fn reaches(feed: &mut Feed, is_it: impl Fn(&Status) -> bool) -> Result<()> {
     while !is_it(&timeout(PATIENCE, feed.changes.try_next()).await??.context("the feed ended")?) {}
@@ -69,4 +69,26 @@ async fn a_note_keeps_an_advance_that_followed_a_deletion_of_the_record() -> Res
     let next = acquire(&lease).await?;
     assert!(next.token() > past, "the note undid the advance");
     Ok(next.release().await?)
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn withdrawals_for_one_name_share_a_write() -> Result<()> {
+    let (zookeeper, wire) = (ZooKeeper::start().await?, Wire::default());
+    let proxy = Proxy::start(zookeeper.server.address(), wire.clone()).await?;
+    let store = leasehold::open(&zookeeper.url_via(&proxy.address().to_string())).await?;
+    let guard = acquire(&lease(&zookeeper.url(), "job", LONG).await?).await?;
+    let claims = (0..store.batch_size()).map(|_| claim("job", LONG)).collect::<Result<Vec<_>>>()?;
+    let queue = Terms { queue: true, ..Terms::default() };
+    for queued in [&claims[0], &claims[50]] {
+        assert!(matches!(store.claim(queued, &queue).await?, Claimed::Queued(_)));
+    }
+
+    let withdraw = |claim| Operation::Release { claim, unsettled: true };
+    let withdrawals: Vec<_> = claims.into_iter().map(withdraw).collect();
+    let before = wire.messages(Direction::Request);
+    store.batch(&withdrawals).await?.into_iter().try_for_each(|answer| answer.map(drop))?;
+    let sent = wire.messages(Direction::Request) - before;
+    assert!(sent < 20, "{sent} requests for {} withdrawals", withdrawals.len());
+    queue_reaches(&zookeeper.client().await?, "job", 1).await?;
+    Ok(guard.release().await?)
 }
