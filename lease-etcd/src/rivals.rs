@@ -3,11 +3,11 @@
 //! An expiry ends the holder's etcd lease. A release ends it too, or is recorded on it if it is shared.
 //! A deletion does neither.
 
-use std::{sync::Arc, time::Duration};
+use std::{hash::Hash, sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
 use lease_core::{Error, ErrorKind::Denied, FencingToken, Holder, Name, Options};
-use quick_cache::sync::Cache;
+use quick_cache::{OptionsBuilder, UnitWeighter, sync::Cache};
 
 use crate::{
     connection::Read,
@@ -56,8 +56,20 @@ pub(crate) struct Rivals(Cache<(Name, FencingToken), Rival>);
 
 impl Default for Rivals {
     fn default() -> Self {
-        Self(Cache::new(REMEMBERED))
+        Self(latest(REMEMBERED))
     }
+}
+
+/// A cache of the latest `count` entries. By default only a few percent of a full one is for new entries.
+fn latest<K: Eq + Hash, V: Clone>(count: usize) -> Cache<K, V> {
+    let options = OptionsBuilder::new()
+        .shards(1)
+        .hot_allocation(0.0)
+        .weight_capacity(count as u64)
+        .estimated_items_capacity(count)
+        .build()
+        .expect("both capacities are set");
+    Cache::with_options(options, UnitWeighter, Default::default(), Default::default())
 }
 
 impl Rivals {
@@ -125,5 +137,18 @@ impl Call<'_> {
                 rival.last_seen.filter(|&(term, _)| term != self.etcd.term()).map(|(_, ttl)| ttl)
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn a_full_cache_keeps_its_latest_entries() {
+        let cache = super::latest(1000);
+        for n in 0..10_000 {
+            cache.insert(n, n);
+            assert_eq!(cache.get(&n), Some(n));
+        }
+        assert!((9010..10_000).all(|n| cache.peek(&n).is_some()));
     }
 }
