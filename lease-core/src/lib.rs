@@ -59,6 +59,7 @@ mod tls;
 mod token;
 mod url;
 mod watch;
+mod withdrawn;
 
 pub use async_trait::async_trait;
 pub use client::Client;

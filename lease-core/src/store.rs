@@ -18,6 +18,7 @@ pub use crate::{
     secrets::Secrets,
     tls::{Pem, TlsFiles, Verify},
     url::{StoreUrl, parse_duration},
+    withdrawn::Withdrawn,
 };
 
 /// Atomic operations on lease records. `Display` says where the store is, without secrets.

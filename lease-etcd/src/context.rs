@@ -61,7 +61,7 @@ impl Context {
     pub(crate) fn withdraw(&self, claim: &Claim, unsettled: bool) -> bool {
         let mut table = self.table.lock();
         if unsettled {
-            table.bar(claim.id, now());
+            table.withdrawn.insert(claim.id, now());
         }
         table.give_up(claim.id).is_some()
     }

@@ -4,11 +4,11 @@
 //! granted once and never relied on after a revoke of it may have been sent, and each attempt to join
 //! a queue has a key of its own.
 
-use std::{collections::HashMap, time::Duration};
+use std::time::Duration;
 
 use lease_core::{
     Error, ErrorKind, Moment, Name, Options,
-    store::{Claim, GrantId},
+    store::{Claim, GrantId, Withdrawn},
 };
 
 use crate::{
@@ -16,9 +16,6 @@ use crate::{
     leases::{Leases, Place},
 };
 
-/// How long a claim is refused after an unsettled release. A batch that was slower than this could
-/// put its key, which would then last one TTL.
-const BARRED_FOR: Duration = Duration::from_mins(1);
 /// A grant that is released sooner than this after its claim is unlikely to have a waiter.
 const BRIEF: Duration = Duration::from_millis(20);
 
@@ -26,8 +23,7 @@ const BRIEF: Duration = Duration::from_millis(20);
 pub(crate) struct Table {
     keys: KeyMap,
     pub(crate) leases: Leases,
-    /// Until when each withdrawn claim is refused.
-    barred: HashMap<GrantId, Moment>,
+    pub(crate) withdrawn: Withdrawn,
 }
 
 /// A key that is being taken off one etcd lease.
@@ -60,7 +56,7 @@ impl Table {
 
     /// Records the key that `claim` is about to put on `lease`.
     pub(crate) fn add(&mut self, claim: &Claim, lease: i64, now: Moment) -> Result<Place, Error> {
-        if self.barred.contains_key(&claim.id) {
+        if self.withdrawn.contains(claim.id) {
             return Err(Error::withdrawn());
         }
         if self.contains(claim.id) {
@@ -118,14 +114,6 @@ impl Table {
     /// Stores the key of a grant in less space, if nothing about it is unusual.
     pub(crate) fn settle(&mut self, id: GrantId) {
         self.keys.pack(id);
-    }
-
-    /// Refuses the claim from now on, in case a batch has it and has not come to it yet.
-    pub(crate) fn bar(&mut self, id: GrantId, now: Moment) {
-        if self.barred.len() == self.barred.capacity() {
-            self.barred.retain(|_, until| now < *until);
-        }
-        self.barred.insert(id, now + BARRED_FOR);
     }
 
     /// Stops relying on the claim's key. Call this before deleting it.

@@ -28,7 +28,11 @@ pub(crate) struct Context {
 
 impl Context {
     pub(crate) fn new(config: Config) -> Self {
-        Self { session: Session::new(config), places: Places::new(), holders: Cache::new(HOLDERS) }
+        Self {
+            session: Session::new(config),
+            places: Places::default(),
+            holders: Cache::new(HOLDERS),
+        }
     }
 
     pub(crate) fn root(&self) -> &Root {

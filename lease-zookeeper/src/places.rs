@@ -3,20 +3,17 @@
 use std::{collections::HashMap, time::Instant};
 
 use lease_core::{
-    FencingToken, Moment,
-    store::{Claim, GrantId},
+    Clock, FencingToken, Moment,
+    store::{Claim, GrantId, Withdrawn},
 };
 use parking_lot::Mutex;
-use quick_cache::sync::Cache;
 
 use crate::{format::Record, paths};
 
-/// Far more than the claims that can be in flight.
-const WITHDRAWN: usize = 4096;
-
+#[derive(Default)]
 pub(crate) struct Places {
     entries: Mutex<HashMap<GrantId, Entry>>,
-    withdrawn: Cache<GrantId, ()>,
+    withdrawn: Mutex<Withdrawn>,
 }
 
 struct Entry {
@@ -62,10 +59,6 @@ impl Entry {
 }
 
 impl Places {
-    pub(crate) fn new() -> Self {
-        Self { entries: Mutex::default(), withdrawn: Cache::new(WITHDRAWN) }
-    }
-
     pub(crate) fn get(&self, id: GrantId) -> Option<Place> {
         self.entries.lock().get(&id)?.place
     }
@@ -116,10 +109,10 @@ impl Places {
 
     /// Stops a claim that is still running from sending another write.
     pub(crate) fn withdraw(&self, id: GrantId) {
-        self.withdrawn.insert(id, ());
+        self.withdrawn.lock().insert(id, Clock::system().now());
     }
 
     pub(crate) fn is_withdrawn(&self, id: GrantId) -> bool {
-        self.withdrawn.contains_key(&id)
+        self.withdrawn.lock().contains(id)
     }
 }
