@@ -157,7 +157,8 @@ async fn a_signal_ends_the_wait(store: &Store) -> Result<()> {
     let workdir = store.workdir()?;
     let mut holder = workdir.start("run --ttl 1h --owner alice queue", UNTIL_GO)?;
     holder.says("running").await?;
-    let mut waiter = workdir.start("run --ttl 1h --wait 10m queue", "echo >ran")?;
+    // The message has the time that is left, and a busy machine can take seconds to connect.
+    let mut waiter = workdir.start("run --ttl 1h --wait 10m59s queue", "echo >ran")?;
     waiter.says("\"queue\" is held by alice").await?;
     waiter.says("waiting for up to 10m").await?;
     kill(waiter.pid(), Signal::SIGTERM)?;
