@@ -2,15 +2,16 @@
 
 use crate::ErrorKind;
 
-/// The kind of error for an HTTP status that says that a later try may work, or else `None`.
+/// Whether a later try may get past this HTTP status.
+pub fn is_transient_http_status(status: u16) -> bool {
+    // MinIO and nginx give 499, and AWS's load balancer 460, when they think that the client has gone.
+    matches!(status, 408 | 425 | 429 | 460 | 499..)
+}
+
+/// The kind of error for an HTTP status that a later try may get past, or else `None`.
 /// `unanswered` is what a lost reply means: `Indeterminate` for a write.
 pub fn transient_http_status(status: u16, unanswered: ErrorKind) -> Option<ErrorKind> {
-    match status {
-        // Each of these says that the request was turned away before it ran.
-        425 | 429 => Some(ErrorKind::Unavailable),
-        // MinIO and nginx give 499, and AWS's load balancer 460, when they think that the client has
-        // gone. The request may have run by then.
-        408 | 460 | 499 | 500.. => Some(unanswered),
-        _ => None,
-    }
+    // Only these two say that the request was turned away before it ran.
+    let kind = if matches!(status, 425 | 429) { ErrorKind::Unavailable } else { unanswered };
+    is_transient_http_status(status).then_some(kind)
 }

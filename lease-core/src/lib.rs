@@ -24,6 +24,7 @@
 //! ```
 
 mod batch;
+mod cache;
 pub mod cas;
 mod client;
 mod clock;

@@ -9,8 +9,9 @@ use uuid::Uuid;
 use crate::{Clock, Error, ErrorKind, FencingToken, Health, Holder, Name, Note, Options, Status};
 pub use crate::{
     batch::{Answer, Operation},
+    cache::cache_of_latest,
     feed::{Feed, Scope},
-    http::transient_http_status,
+    http::{is_transient_http_status, transient_http_status},
     json::decode_json,
     link::Link,
     login::Login,

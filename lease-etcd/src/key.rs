@@ -18,7 +18,6 @@ pub(crate) enum Put {
 }
 
 /// A claim's key.
-#[derive(Clone)]
 pub(crate) struct Key {
     pub(crate) name: Name,
     /// Where it was put. The key is named after this place.

@@ -11,7 +11,6 @@ use quick_cache::sync::Cache;
 
 use crate::{
     context::Call,
-    key::Key,
     record::{Record, State},
 };
 
@@ -39,8 +38,10 @@ impl Records {
 
 impl Call<'_> {
     pub(crate) async fn write_note(&self, claim: &Claim, note: &Note) -> Result<NoteWrite, Error> {
-        let Some(Key { first, created, has_held, waited, .. }) =
-            self.table().key(claim.id).cloned()
+        let Some((first, created, has_held, waited)) = self
+            .table()
+            .key(claim.id)
+            .map(|key| (key.first, key.created, key.has_held, key.waited))
         else {
             return Ok(NoteWrite::Gone);
         };

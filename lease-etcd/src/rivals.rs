@@ -3,11 +3,13 @@
 //! An expiry ends the holder's etcd lease. A release ends it too, or is recorded on it if it is shared.
 //! A deletion does neither.
 
-use std::{hash::Hash, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::try_join_all;
-use lease_core::{Error, ErrorKind::Denied, FencingToken, Holder, Name, Options};
-use quick_cache::{OptionsBuilder, UnitWeighter, sync::Cache};
+use lease_core::{
+    Error, ErrorKind::Denied, FencingToken, Holder, Name, Options, store::cache_of_latest,
+};
+use quick_cache::{UnitWeighter, sync::Cache};
 
 use crate::{
     connection::Read,
@@ -19,7 +21,7 @@ use crate::{
 };
 
 /// How many holders a store remembers, across all of its names.
-const REMEMBERED: usize = 131_072;
+const REMEMBERED: u64 = 131_072;
 
 /// The key of a holder.
 #[derive(Clone)]
@@ -56,20 +58,8 @@ pub(crate) struct Rivals(Cache<(Name, FencingToken), Rival>);
 
 impl Default for Rivals {
     fn default() -> Self {
-        Self(latest(REMEMBERED))
+        Self(cache_of_latest(REMEMBERED, 0, 1, UnitWeighter))
     }
-}
-
-/// A cache of the latest `count` entries. By default only a few percent of a full one is for new entries.
-fn latest<K: Eq + Hash, V: Clone>(count: usize) -> Cache<K, V> {
-    let options = OptionsBuilder::new()
-        .shards(1)
-        .hot_allocation(0.0)
-        .weight_capacity(count as u64)
-        .estimated_items_capacity(count)
-        .build()
-        .expect("both capacities are set");
-    Cache::with_options(options, UnitWeighter, Default::default(), Default::default())
 }
 
 impl Rivals {
@@ -137,18 +127,5 @@ impl Call<'_> {
                 rival.last_seen.filter(|&(term, _)| term != self.etcd.term()).map(|(_, ttl)| ttl)
             }
         })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn a_full_cache_keeps_its_latest_entries() {
-        let cache = super::latest(1000);
-        for n in 0..10_000 {
-            cache.insert(n, n);
-            assert_eq!(cache.get(&n), Some(n));
-        }
-        assert!((9010..10_000).all(|n| cache.peek(&n).is_some()));
     }
 }

@@ -14,7 +14,7 @@ use lease_core::{
     Error,
     ErrorKind::{self, Indeterminate, Unavailable},
     Name,
-    store::{Link, Secrets, transient_http_status},
+    store::{Link, Secrets, is_transient_http_status},
 };
 use parking_lot::Mutex;
 
@@ -237,7 +237,7 @@ async fn is_ready(api: &Api<Lease>) -> bool {
     };
     match api.clone().into_client().request_text(request).await {
         Err(kube::Error::Api(status)) => {
-            status.code != 403 && transient_http_status(status.code, Unavailable).is_none()
+            status.code != 403 && !is_transient_http_status(status.code)
         }
         answer => answer.is_ok(),
     }

@@ -20,7 +20,6 @@
 //! `k8s-openapi` builds only once the application has picked a Kubernetes version. Turn on one of
 //! its `v1_*` features, or this crate's feature `latest`.
 
-mod cache;
 mod client;
 mod config;
 mod connection;

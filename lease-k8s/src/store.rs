@@ -2,14 +2,16 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use lease_core::{
     Error, ErrorKind, Expiry, FencingToken, Holder, Name, Note, Status, Store, async_trait,
-    store::{Claim, Claimed, Feed, GrantId, NoteWrite, Page, Renewal, Scope, Secrets, Terms, Wake},
+    store::{
+        Claim, Claimed, Feed, GrantId, NoteWrite, Page, Renewal, Scope, Secrets, Terms, Wake,
+        cache_of_latest,
+    },
 };
-use quick_cache::{UnitWeighter, sync::Cache};
+use quick_cache::{UnitWeighter, Weighter, sync::Cache};
 
 use self::Verdict::{Keep, Write};
 use crate::{
     K8sConfig,
-    cache::{self, PackedSize},
     config::{self, Endpoint, Login},
     connection::Connection,
     crowd, feed,
@@ -27,6 +29,16 @@ const CLAIMS: u64 = 4096;
 const CLOCK_SKEW: Duration = Duration::from_secs(5);
 /// How many times one operation may lose a compare-and-swap.
 const RACES: usize = 16;
+
+/// Weighs a packed record by its bytes.
+#[derive(Clone)]
+struct PackedSize;
+
+impl Weighter<Name, Arc<[u8]>> for PackedSize {
+    fn weight(&self, name: &Name, packed: &Arc<[u8]>) -> u64 {
+        (name.len() + packed.len()) as u64
+    }
+}
 
 /// Leases in one Kubernetes namespace.
 pub struct K8sStore {
@@ -83,9 +95,9 @@ impl K8sStore {
     ) -> Result<Self, Error> {
         Ok(Self {
             connection: Arc::new(Connection::new(endpoint, login, config.namespace, secrets)?),
-            seen: cache::keeping(REMEMBERED, RECORD_BYTES, PackedSize),
-            takeovers: cache::keeping(CLAIMS, 1, UnitWeighter),
-            offers: cache::keeping(CLAIMS, 1, UnitWeighter),
+            seen: cache_of_latest(REMEMBERED, REMEMBERED, RECORD_BYTES, PackedSize),
+            takeovers: cache_of_latest(CLAIMS, CLAIMS, 1, UnitWeighter),
+            offers: cache_of_latest(CLAIMS, CLAIMS, 1, UnitWeighter),
             watches: Watches::new(),
         })
     }

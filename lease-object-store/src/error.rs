@@ -78,6 +78,7 @@ impl Reply {
         let said = quote(secrets, format!("{status} {code} {message}").trim());
         let error =
             |kind, what: &str| Error::new(kind, format!("{what} (the service said: {said})"));
+        let transient = transient_http_status(*status, action.unanswered());
         match status {
             _ if self.is_missing_bucket() => error(
                 Setup,
@@ -101,12 +102,10 @@ impl Reply {
                 error(Denied, "the credentials were refused").about_login()
             }
             501 => error(Setup, "the service lacks a feature, probably conditional writes"),
-            409 => error(Unavailable, "the service is busy").answered(),
-            _ if let Some(kind) = transient_http_status(*status, action.unanswered()) => match kind
-            {
-                Unavailable => error(kind, "the service is busy").answered(),
-                _ => error(kind, "the write failed"),
-            },
+            _ if *status == 409 || transient == Some(Unavailable) => {
+                error(Unavailable, "the service is busy").answered()
+            }
+            _ if let Some(kind) = transient => error(kind, "the write failed"),
             _ if matches!(&**code, "RequestTimeout" | "IncompleteBody") => {
                 error(Unavailable, "the request did not arrive whole")
             }

@@ -34,7 +34,8 @@ enum Reads {
 }
 
 impl Context {
-    /// Answers each request. Those for one name apply in order.
+    /// Answers each request. Those for one name apply in order, except that the withdrawal of a claim
+    /// with no node can share the write of an earlier one.
     pub(crate) async fn run(&self, requests: &[Request<'_>]) -> Vec<Result<Outcome, Error>> {
         let item = |&request| Item {
             request,

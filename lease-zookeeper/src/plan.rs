@@ -76,7 +76,7 @@ impl Planner<'_> {
         if let Request::Claim(claim, _) | Request::Renew(claim) | Request::WriteNote(claim, _) =
             request
         {
-            self.remember(Some(claim), &queue.record, queue.record_version);
+            self.remember(claim, &queue.record, queue.record_version);
         }
         Ok(match request {
             Request::Claim(claim, terms) => self.claim(claim, terms, queue)?,
@@ -91,7 +91,9 @@ impl Planner<'_> {
                 Some((at, node)) if unsettled => first_write(queue.remove(at, node)),
                 Some((at, node)) => commit(queue.remove(at, node), Outcome::Done),
                 // A claim that is still on its way names the record's present version.
-                None if unsettled => commit(queue.put_record(&queue.record), Outcome::Done),
+                None if request.only_bars(queue) => {
+                    commit(queue.put_record(&queue.record), Outcome::Done)
+                }
                 None => answer(Outcome::Done),
             },
             Request::Expire(claim) => {
@@ -107,8 +109,7 @@ impl Planner<'_> {
     }
 
     /// Keeps the record for the claim's next note. Without a `version`, there is no record.
-    pub(crate) fn remember(&self, claim: Option<&Claim>, record: &Record, version: Option<i32>) {
-        let Some(claim) = claim else { return };
+    pub(crate) fn remember(&self, claim: &Claim, record: &Record, version: Option<i32>) {
         let (record, connection) =
             (Record { note: String::new(), ..*record }, self.connection.opened);
         self.places.set_record(
@@ -220,7 +221,9 @@ impl Planner<'_> {
         let remember = |record: Record, write: &MultiWriteResult, mtime| {
             let version = if let SetData { stat } = write { stat.version } else { 0 };
             let record = record.written_at(mtime);
-            self.remember(claim, &record, Some(version));
+            if let Some(claim) = claim {
+                self.remember(claim, &record, Some(version));
+            }
             record
         };
         let (place, outcome) = match (then, results) {

@@ -28,7 +28,7 @@ impl Context {
             }
             if let Some(place) = place.filter(|place| place.is_granted && !first.is_revoked()) {
                 self.places.set(claim.id, Some(place));
-                planner.remember(Some(claim), &queue.record, queue.record_version);
+                planner.remember(claim, &queue.record, queue.record_version);
                 return Ok(Wake::Granted(Granted {
                     token: place.token,
                     note: queue.record.note(),

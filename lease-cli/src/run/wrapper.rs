@@ -194,6 +194,7 @@ impl Wrapper {
                 _ => {}
             }
         }
+        // A report that was read only now can also say that nothing is left to kill.
         let is_gone = matches!(ending, Some(Ending::Finished { .. } | Ending::Stopped));
         for (round, pause) in kill_pauses().enumerate() {
             if is_gone || self.tree.is_gone() {

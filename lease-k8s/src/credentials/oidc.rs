@@ -18,7 +18,7 @@ use hyper_util::client::proxy::matcher::Matcher;
 use kube::config::AuthProviderConfig;
 use lease_core::{
     Error, ErrorKind,
-    store::{Secrets, Verify, transient_http_status},
+    store::{Secrets, Verify, is_transient_http_status},
 };
 use serde_json::Value;
 use tokio::{sync::Mutex, time::timeout};
@@ -190,7 +190,7 @@ async fn send(pool: &Pool, request: Builder, body: String) -> Result<(StatusCode
     let request = request.body(body.into_bytes().into()).map_err(unreachable)?;
     let answer = pool.request(request).await.map_err(|error| unreachable(root_cause(&error)))?;
     let status = answer.status();
-    if transient_http_status(status.as_u16(), ErrorKind::Unavailable).is_some() {
+    if is_transient_http_status(status.as_u16()) {
         return Err(unreachable(status));
     }
     let body =
