@@ -68,7 +68,7 @@ impl Listeners {
         match (&push.kind, &push.data[..]) {
             (PushKind::Disconnection, _) => self.disconnected(),
             (PushKind::Message, [Value::BulkString(channel), Value::BulkString(message)]) => {
-                if let Ok(id) = u128::from_str_radix(&String::from_utf8_lossy(message), 16) {
+                if let Ok(Ok(id)) = str::from_utf8(message).map(|id| u128::from_str_radix(id, 16)) {
                     self.waiter(id).inspect(|waiter| waiter.notify_one());
                 } else if let Some(senders) = self.watches.lock().get_mut(channel) {
                     senders.retain(|sender| sender.try_send(message.clone()).is_ok());

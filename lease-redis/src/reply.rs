@@ -77,7 +77,8 @@ impl Reply {
 
     pub(crate) fn text(&mut self) -> Result<String, Error> {
         match self.fields.next() {
-            Some(Value::BulkString(bytes)) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+            Some(Value::BulkString(bytes)) => Ok(String::from_utf8(bytes)
+                .unwrap_or_else(|other| String::from_utf8_lossy(other.as_bytes()).into_owned())),
             _ => Err(self.unexpected()),
         }
     }

@@ -29,17 +29,21 @@ end
 op, only_reads = 'read', true
 for i = 1, is_watched and count or 0 do
   local fields = { KEYS[i], unpack(apply(KEYS[i], '', request)) }
-  -- Lua copies and hashes each string that it makes, so a long note is joined only once.
-  local lines = { '*' .. #fields }
-  for _, field in ipairs(fields) do
-    if type(field) == 'number' then
-      lines[#lines + 1] = ':' .. digits(field)
+  -- The fourth field is the note. It is joined last, so that a long one is copied and hashed only once.
+  local before, note, after = '*' .. #fields, '', ''
+  for n, field in ipairs(fields) do
+    local is_text = type(field) == 'string'
+    local head = is_text and '\r\n$' .. #field .. '\r\n' or '\r\n:'
+    field = is_text and field or digits(field)
+    if n < 4 then
+      before = before .. head .. field
+    elseif n == 4 then
+      before, note = before .. head, field
     else
-      lines[#lines + 1], lines[#lines + 2] = '$' .. #field, field
+      after = after .. head .. field
     end
   end
-  lines[#lines + 1] = ''
-  local message = table.concat(lines, '\r\n')
+  local message = before .. note .. after .. '\r\n'
   -- Channels span the server's databases. No name has a line break.
   redis.pcall('PUBLISH', KEYS[i] .. '\n' .. db, message)
   redis.pcall('PUBLISH', prefix .. '\n' .. db, message)

@@ -52,10 +52,11 @@ local function expand(key, may_write)
   return { FORMAT, token, grant }
 end
 
--- The record at `key`, or nil and a reply.
-local function open(key, now, may_write)
-  local fields, failure = redis.pcall('HMGET', key,
-    'format', 'floor', 'grant', 'revoked', 'note', 'note_version', 'offset', 'waiters', 'barred', 'next:'), nil
+-- The record at `key`, or nil and a reply. A `given_note` takes the place of the stored one, which is then
+-- not read: Lua hashes every byte of each string that it makes, and a note can be long.
+local function open(key, now, may_write, given_note)
+  local fields, failure = redis.pcall('HMGET', key, 'format', 'floor', 'grant', 'revoked',
+    given_note and 'format' or 'note', 'note_version', 'offset', 'waiters', 'barred', 'next:'), nil
   if fields.err and fields.err:find('WRONGTYPE') then
     fields, failure = expand(key, may_write)
   end
@@ -71,13 +72,14 @@ local function open(key, now, may_write)
   end
 
   local id, token, since, renewed, ttl, owner
-  if #(note or '') > MAX_NOTE then
+  note = given_note or note or ''
+  if #note > MAX_NOTE then
     return nil, { 'bad', 'its note is ' .. #note .. ' bytes long, and the limit is ' .. MAX_NOTE }
   elseif grant and #grant <= MAX_TEXT then
     id, token, since, renewed, ttl, owner = grant:match('^(%x+) (%d+) (%d+) (%d+) (%d+) (.+)')
   end
   local r = {
-    key = key, floor = whole(floor), revoked = revoked, note = note or '',
+    key = key, floor = whole(floor), revoked = revoked, note = note,
     note_version = not note_version and 0 or whole(note_version), offset = not offset and 0 or whole(offset),
     waiters = waiters or '', barred = barred or '', has_queue = first and first ~= '',
     id = id, token = token, since = since, renewed = renewed, ttl = ttl, owner = owner,
@@ -147,7 +149,8 @@ end
 -- Runs the operation on the record at `key`. `item` is `lease2 ID`, and for a claim ` TTL OWNER` too.
 local function apply(key, item, request)
   local now = request.now
-  local r, failure = open(key, now, not only_reads)
+  local needs_no_note = op == 'renew' or op == 'note' or op == 'revoke'
+  local r, failure = open(key, now, not only_reads, needs_no_note and '' or request.written)
   if failure then
     return failure
   end
@@ -228,9 +231,12 @@ local function apply(key, item, request)
     elseif tonumber(request.number) ~= r.note_version + 1 then
       -- This may be a retry, and WAIT covers the first try only after a write on this connection.
       call('HSET', key, 'note_version', digits(r.note_version))
-      return { 'conflict', r.note_version, r.note }
+      r, failure = open(key, now, true)
+      return failure or { 'conflict', r.note_version, r.note }
     end
     call('HSET', key, 'note_version', request.number, 'note', request.text)
+    -- A call writes the note of only one record, and the watches are sent it from here.
+    request.written = request.text
 
   elseif op == 'revoke' then
     if not r.held or r.token + 0 ~= request.number + 0 then
