@@ -18,6 +18,7 @@ pub(crate) enum Put {
 }
 
 /// A claim's key.
+#[derive(Clone)]
 pub(crate) struct Key {
     pub(crate) name: Name,
     /// Where it was put. The key is named after this place.
