@@ -56,7 +56,7 @@ impl BucketStore {
     async fn probe_update(&self) -> Result<(), Error> {
         let key = self.keys.probe();
         let version = async || {
-            let object = resend(|| self.objects.get(&key)).await;
+            let object = resend(Action::Read, || self.objects.get(&key)).await;
             let meta = object.map_err(|error| self.classify(&error, Action::Read))?.meta;
             Ok::<_, Error>(UpdateVersion { e_tag: meta.e_tag, version: meta.version })
         };
@@ -74,10 +74,10 @@ impl BucketStore {
         use object_store::Error::{AlreadyExists, Precondition};
 
         let (key, is_create) = (self.keys.probe(), mode == PutMode::Create);
-        let mut result = self.put(&key, BODY.into(), mode.clone()).await;
+        let mut result = self.put(&key, BODY.into(), mode.clone(), Action::Probe).await;
         // The probe's own writes can use up the object's rate, so starting it again might never end.
         if result.as_ref().is_err_and(crate::store::is_throttled) {
-            result = self.put(&key, BODY.into(), mode).await;
+            result = self.put(&key, BODY.into(), mode, Action::Probe).await;
         }
         match result {
             Ok(_) => Ok(true),

@@ -10,14 +10,17 @@ use object_store::{
     client::{HttpError, HttpErrorKind},
 };
 
-use crate::error::find;
+use crate::error::{Action, find};
 
 /// A pool can have several such connections when writes race.
 const RESENDS: usize = 3;
 
 /// Sends a request, and again if its connection closes before the reply. Every write is conditional,
 /// so only one copy can apply.
-pub(crate) async fn resend<T, F: Future<Output = Result<T>>>(send: impl Fn() -> F) -> Result<T> {
+pub(crate) async fn resend<T, F: Future<Output = Result<T>>>(
+    action: Action,
+    send: impl Fn() -> F,
+) -> Result<T> {
     let first = match send().await {
         Err(error) if is_closed(&error) => error,
         result => return result,
@@ -30,7 +33,8 @@ pub(crate) async fn resend<T, F: Future<Output = Result<T>>>(send: impl Fn() -> 
                 return answer;
             }
             // This failure might say that nothing changed, though the first copy may have applied.
-            Err(_) => break,
+            Err(_) if action == Action::Write => break,
+            failure => return failure,
         }
     }
     Err(first)

@@ -58,12 +58,14 @@ impl BucketStore {
         key: &Path,
         value: Vec<u8>,
         mode: PutMode,
+        action: Action,
     ) -> object_store::Result<PutResult> {
         // Google Cloud Storage would otherwise serve a public object from a cache for an hour.
         let attributes = Attributes::from_iter([(Attribute::CacheControl, "no-store")]);
         let options = PutOptions { mode, attributes, ..PutOptions::default() };
         let body = PutPayload::from(value);
-        let result = resend(|| self.objects.put_opts(key, body.clone(), options.clone())).await;
+        let result =
+            resend(action, || self.objects.put_opts(key, body.clone(), options.clone())).await;
         // The engine would use up its tries within the second, and fail a release after a short job.
         if result.as_ref().is_err_and(is_throttled) {
             tokio::time::sleep(WRITE_INTERVAL).await;
@@ -111,7 +113,7 @@ impl CompareAndSwap for BucketStore {
 
     async fn load(&self, name: &Name) -> Result<Loaded<UpdateVersion>, Error> {
         let (key, failed) = (self.keys.of(name), |error| self.classify(&error, Action::Read));
-        let value = match resend(|| self.objects.get(&key)).await {
+        let value = match resend(Action::Read, || self.objects.get(&key)).await {
             Ok(object) if object.meta.size > MAX_OBJECT => {
                 let why = format!("it has {} bytes", object.meta.size);
                 return Err(Error::bad_record(format!("the object {:?}", key.as_ref()), why));
@@ -145,7 +147,7 @@ impl CompareAndSwap for BucketStore {
 
         self.probe_once().await?;
         let mode = expected.cloned().map_or(PutMode::Create, PutMode::Update);
-        match self.put(&self.keys.of(name), value, mode).await {
+        match self.put(&self.keys.of(name), value, mode, Action::Write).await {
             Ok(stored) => Ok(Some(stored.into())),
             // S3 answers a race with 409 as well as 412.
             Err(Precondition { .. } | AlreadyExists { .. }) => Ok(None),
@@ -157,12 +159,13 @@ impl CompareAndSwap for BucketStore {
     async fn names(&self, prefix: &str, cursor: Option<&str>) -> Result<NamePage, Error> {
         let failed = |error| self.classify(&error, Action::List);
         let Some(Opened { pages, .. }) = &self.opened else {
-            return resend(|| self.scan(prefix, cursor)).await.map_err(failed);
+            return resend(Action::List, || self.scan(prefix, cursor)).await.map_err(failed);
         };
         let (max_keys, page_token) = (Some(PAGE), cursor.map(str::to_owned));
         let options = PaginatedListOptions { max_keys, page_token, ..Default::default() };
         let start = self.keys.start(prefix);
-        let page = resend(|| pages.list_paginated(Some(&start), options.clone())).await;
+        let page =
+            resend(Action::List, || pages.list_paginated(Some(&start), options.clone())).await;
         let page = page.map_err(failed)?;
         let names = page.result.objects.iter().filter_map(|it| self.keys.name(&it.location));
         Ok((names.collect(), page.page_token))

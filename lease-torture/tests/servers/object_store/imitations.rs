@@ -148,7 +148,7 @@ async fn no_error_has_a_secret_even_if_the_server_repeats_it() -> Result<()> {
             let error = lease(&client, "job")?.status().await.unwrap_err();
             assert_eq!(error.kind(), kind, "{error}");
             assert_eq!(error.to_string().contains("***"), kind == ErrorKind::Denied, "{error}");
-            assert!(!format!("{error} {error:?} {client:?}").contains("hunter2"), "{error:?}");
+            assert!(!format!("{error} {error:#?} {client:?}").contains("hunter2"), "{error:?}");
         }
     }
     Ok(())
@@ -177,6 +177,26 @@ async fn a_write_whose_connection_closes_is_sent_again_and_stays_in_doubt() -> R
             assert!(matches!(result?, Claimed::Granted(_)));
         }
     }
+    Ok(())
+}
+
+#[tokio::test]
+async fn a_closed_connection_does_not_hide_the_refusal_of_a_read_or_a_probe() -> Result<()> {
+    let requests = Mutex::new(0);
+    let server = HttpServer::start(move |_| {
+        let mut requests = requests.lock();
+        *requests += 1;
+        ready(match *requests % 2 {
+            1 => Err(anyhow::anyhow!("hang up")),
+            _ => error_reply(403, "AuthorizationPermissionMismatch", ""),
+        })
+    });
+    let server = server.await?;
+    let url = format!("az://leases?endpoint=http://{}", server.address);
+    let (store, name) = (BucketStore::from_url_with_env(&url, CREDENTIALS)?, "job".parse()?);
+    assert_error(store.read(&name).await, ErrorKind::Denied, &["may not read"]);
+    assert_error(store.preflight(&name).await, ErrorKind::Denied, &["may not write"]);
+    assert_error(store.list("", None).await, ErrorKind::Denied, &["may not list"]);
     Ok(())
 }
 
