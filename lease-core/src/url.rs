@@ -34,12 +34,22 @@ fn decode(text: &str) -> Result<String, Error> {
     Ok(text.map_err(|_| bad("a percent-encoded part is not UTF-8"))?.into_owned())
 }
 
-/// Decodes a path or an option's value. A stray space in one would silently name another store.
+/// Decodes a path or an option's value. A stray space in one would silently name another store, and so
+/// would an option that was joined to it with the wrong sign.
 fn decode_exactly(what: impl fmt::Display, text: &str) -> Result<String, Error> {
     if text.split('/').any(|part| part.trim() != part) {
         let fix = "remove it, or write %20 if it is meant";
         return Err(bad(format_args!(
             "{what} has a stray space at one end or beside a '/'; {fix}"
+        )));
+    }
+    let is_option = |part: &str| part.split_once('=').is_some_and(|(key, _)| is_made_of(key, "_"));
+    // PostgreSQL's `options=-c work_mem=1MB` is a command line, with such signs of its own.
+    let signs = if text.starts_with('-') { "?" } else { "?&;, " };
+    if text.split(|c| signs.contains(c)).skip(1).any(is_option) {
+        return Err(bad(format_args!(
+            "{what} seems to contain an option; put '?' before the first option and '&' before \
+             each later one, or write '=' as %3D if it is meant"
         )));
     }
     decode(text)
@@ -62,6 +72,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, Error> {
     let text = text.trim();
     // The hours, minutes and seconds of ISO 8601 differ only in their case.
     let plain = text.strip_prefix("PT").map_or(text.into(), str::to_ascii_lowercase);
+    if plain.split(|c: char| !c.is_ascii_alphabetic()).any(|unit| unit == "M") {
+        return Err(Error::invalid("the unit M would mean months; for minutes, write m"));
+    }
     humantime::parse_duration(&plain).map_err(|_| {
         Error::invalid("a duration is a number and a unit, as in 500ms, 30s, 2m or 1h")
     })
@@ -300,6 +313,22 @@ mod tests {
     }
 
     #[test]
+    fn an_equals_sign_that_is_meant_is_kept() {
+        let mut url: StoreUrl = "x:/env=prod/a,b%3Dc?key=YQ==&options=-c a=b".parse().unwrap();
+        assert_eq!(url.take_path(), "/env=prod/a,b=c");
+        assert_eq!(url.take("key").unwrap(), "YQ==");
+        assert_eq!(url.take("options").unwrap(), "-c a=b");
+    }
+
+    #[test]
+    fn a_capital_m_is_minutes_only_in_iso_8601() {
+        assert_eq!(parse_duration("PT5M").unwrap(), Duration::from_secs(300));
+        for text in ["5M", "5 M", "1h5M30s"] {
+            assert!(parse_duration(text).unwrap_err().to_string().contains("for minutes"));
+        }
+    }
+
+    #[test]
     fn errors_name_the_cause_and_never_the_secret() {
         for (url, cause) in [
             ("hunter2", "scheme"),
@@ -313,6 +342,10 @@ mod tests {
             ("x://host?flag=hunter2", "true or false"),
             ("x://host?time=1s&time=hunter2", "twice"),
             ("x://host/hunter2", "no path"),
+            ("x://host?flag=hunter2?time=1s", "option flag seems to contain an option"),
+            ("x://host?flag=hunter2;time=1s", "option flag seems to contain an option"),
+            ("x://host?flag=hunter2, time=1s", "option flag seems to contain an option"),
+            ("x://host/hunter2&time=1s", "path seems to contain an option"),
             ("x://host?flag=hunter2 ", "ends with a space"),
             (" x://:hunter2@host", "starts or ends with a space"),
             ("x://host?flag=hunter2 &time=1s", "option flag has a stray space"),
@@ -328,7 +361,7 @@ mod tests {
         ] {
             let error = take_all(url).unwrap_err();
             assert!(error.to_string().contains(cause), "{url}: {error}");
-            assert!(!format!("{error:?}").contains("hunter2"), "{url}: {error}");
+            assert!(!format!("{error:#?}").contains("hunter2"), "{url}: {error}");
         }
     }
 
