@@ -41,7 +41,12 @@ pub(crate) async fn list(client: &Client, prefix: &str, json: bool) -> Outcome {
     } else if !leases.is_empty() {
         print(table(&leases))?;
     } else if status == 0 {
-        say("no lease is held or has a note");
+        match prefix {
+            "" => say("no lease is held or has a note"),
+            _ => say(format_args!(
+                "no lease whose name starts with {prefix:?} is held or has a note"
+            )),
+        }
     }
     Ok(status)
 }

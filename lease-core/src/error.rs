@@ -32,7 +32,7 @@ pub enum ErrorKind {
 
 /// The error of every operation. Its message names the lease, the store, the cause and, where
 /// there is one, the remedy. It never contains a secret or a control character.
-#[derive(Clone, Debug, thiserror::Error)]
+#[derive(Clone, thiserror::Error)]
 #[error(transparent)]
 pub struct Error(Box<Detail>);
 
@@ -216,6 +216,18 @@ impl Error {
     }
 }
 
+/// This is what `unwrap` and a failed `main` print, so it must be as easy to read as the message.
+/// `{:#?}` shows every field, with the client library's own error.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if f.alternate() {
+            write!(f, "{:#?}", self.0)
+        } else {
+            write!(f, "{:?}: {self}", self.kind())
+        }
+    }
+}
+
 impl fmt::Display for Detail {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if let Some(context) = &self.context {
@@ -232,5 +244,17 @@ impl fmt::Display for Detail {
             f.write_str(" (it may have applied)")?;
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn debug_is_the_kind_and_the_message() {
+        let error = Error::new(ErrorKind::Setup, "run `lease init`");
+        assert_eq!(format!("{error:?}"), "Setup: run `lease init`");
+        assert!(format!("{error:#?}").contains("may_have_applied: false"));
     }
 }

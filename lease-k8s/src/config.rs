@@ -224,7 +224,7 @@ contexts:
         ] {
             let error = open(url, kubeconfig).await.unwrap_err();
             assert!(error.to_string().contains(cause), "{url}: {error}");
-            assert!(!format!("{error:?}").contains("hunter2"), "{url}: {error:?}");
+            assert!(!format!("{error:#?}").contains("hunter2"), "{url}: {error:?}");
         }
     }
 

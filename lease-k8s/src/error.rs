@@ -179,7 +179,7 @@ mod tests {
         let page = Status::failure("bad header: Bearer hunter2", "").with_code(400);
         let error = classify(kube::Error::Api(page.boxed()), Unavailable, &secrets);
         assert!(
-            error.to_string().ends_with("Bearer ***") && !format!("{error:?}").contains("hunter2")
+            error.to_string().ends_with("Bearer ***") && !format!("{error:#?}").contains("hunter2")
         );
     }
 

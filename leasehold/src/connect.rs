@@ -91,7 +91,7 @@ mod tests {
             let error = super::connect(url).await.unwrap_err();
             assert_eq!(error.kind(), lease_core::ErrorKind::Invalid);
             assert!(error.to_string().ends_with(r#"turn on the cargo feature "redis""#), "{error}");
-            assert!(!format!("{error:?}").contains("hunter2"));
+            assert!(!format!("{error:#?}").contains("hunter2"));
         }
     }
 }

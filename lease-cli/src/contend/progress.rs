@@ -64,6 +64,8 @@ impl Progress {
         let limit = match args.wait {
             _ if args.no_wait => "briefly".into(),
             Some(limit) => format!("for up to {}", span(limit.saturating_sub(waited))),
+            // Without `--wait`, a store that never answers ends the wait.
+            None if stats.last_contact.is_none() => "for its first answer".into(),
             None => "with no time limit".into(),
         };
         let so_far = if self.spoke { format!(" ({} so far)", span(waited)) } else { String::new() };

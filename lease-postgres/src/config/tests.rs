@@ -94,7 +94,7 @@ fn a_refusal_names_the_cause_and_never_the_password() {
         let refused = parse_with(&format!("postgres://me:hunter2@{end}"), env.as_slice());
         let error = refused.err().unwrap_or_else(|| panic!("{end} was accepted"));
         assert!(error.to_string().contains(cause), "{end}: {error}");
-        assert!(!format!("{error:?}").contains("hunter2"), "{end}: {error}");
+        assert!(!format!("{error:#?}").contains("hunter2"), "{end}: {error}");
     }
 }
 

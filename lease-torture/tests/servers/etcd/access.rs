@@ -90,7 +90,7 @@ async fn an_expired_token_is_replaced_and_a_wrong_password_fails_at_once() -> Re
 
     let wrong = lease(&etcd.url().replace(PASSWORD, "hunter2"), "x", LONG).await?;
     let error = wrong.wait().await.unwrap_err();
-    assert!(!format!("{error:?} {wrong:?}").contains("hunter2"));
+    assert!(!format!("{error:#?} {wrong:?}").contains("hunter2"));
     assert_error(Err::<(), _>(error), ErrorKind::Denied, &["password"]);
     assert_eq!(wrong.stats().failures, 1);
     Ok(())

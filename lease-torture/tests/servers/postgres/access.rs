@@ -90,7 +90,7 @@ async fn every_way_to_connect_works_or_says_why_not() -> Result<()> {
         ),
     ] {
         let refused = works(&url(user, options)).await;
-        assert!(!format!("{refused:?}").contains("hunter2"), "{refused:?}");
+        assert!(!format!("{refused:#?}").contains("hunter2"), "{refused:?}");
         assert_error(refused, kind, &[cause]);
     }
 
