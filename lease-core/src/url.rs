@@ -7,6 +7,8 @@ use crate::{Error, ErrorKind};
 
 /// The bundle of every public authority is a quarter of this.
 const MAX_FILE: u64 = 1 << 20;
+/// What people put before an option by mistake.
+const WRONG_SIGNS: &str = "?&;, ";
 
 /// A store's URL, `SCHEME://[USER:PASSWORD@]HOST[:PORT],...[/PATH][?KEY=VALUE&...]` or
 /// `SCHEME:[PATH][?KEY=VALUE&...]`, percent-decoded.
@@ -35,18 +37,16 @@ fn decode(text: &str) -> Result<String, Error> {
 }
 
 /// Decodes a path or an option's value. A stray space in one would silently name another store, and so
-/// would an option that was joined to it with the wrong sign.
-fn decode_exactly(what: impl fmt::Display, text: &str) -> Result<String, Error> {
+/// would an option that was joined to it with one of the `wrong_signs`.
+fn decode_exactly(what: impl fmt::Display, text: &str, wrong_signs: &str) -> Result<String, Error> {
     if text.split('/').any(|part| part.trim() != part) {
         let fix = "remove it, or write %20 if it is meant";
         return Err(bad(format_args!(
             "{what} has a stray space at one end or beside a '/'; {fix}"
         )));
     }
-    let is_option = |part: &str| part.split_once('=').is_some_and(|(key, _)| is_made_of(key, "_"));
-    // PostgreSQL's `options=-c work_mem=1MB` is a command line, with such signs of its own.
-    let signs = if text.starts_with('-') { "?" } else { "?&;, " };
-    if text.split(|c| signs.contains(c)).skip(1).any(is_option) {
+    let is_option = |part: &str| part.split_once('=').is_some_and(|(key, _)| is_made_of(key, "_-"));
+    if text.split(|c| wrong_signs.contains(c)).skip(1).any(is_option) {
         return Err(bad(format_args!(
             "{what} seems to contain an option; put '?' before the first option and '&' before \
              each later one, or write '=' as %3D if it is meant"
@@ -139,7 +139,9 @@ impl FromStr for StoreUrl {
                 .split_once('=')
                 .filter(|(key, _)| is_made_of(key, "_-"))
                 .ok_or_else(|| bad("each option must read KEY=VALUE"))?;
-            let value = decode_exactly(format_args!("the option {key}"), value)?;
+            // PostgreSQL's `options=-c work_mem=1MB` is a command line, with such signs of its own.
+            let wrong_signs = if key == "options" { "?" } else { WRONG_SIGNS };
+            let value = decode_exactly(format_args!("the option {key}"), value, wrong_signs)?;
             if options.insert(key.to_owned(), value).is_some() {
                 return Err(bad(format_args!("the option {key} is given twice")));
             }
@@ -150,7 +152,7 @@ impl FromStr for StoreUrl {
             user: present(user)?,
             password: present(password)?.map(Into::into),
             authority: authority.to_owned(),
-            path: decode_exactly("the path", path)?,
+            path: decode_exactly("the path", path, WRONG_SIGNS)?,
             options,
             known: Vec::new(),
         })
@@ -343,7 +345,7 @@ mod tests {
             ("x://host?time=1s&time=hunter2", "twice"),
             ("x://host/hunter2", "no path"),
             ("x://host?flag=hunter2?time=1s", "option flag seems to contain an option"),
-            ("x://host?flag=hunter2;time=1s", "option flag seems to contain an option"),
+            ("x://host?flag=-hunter2;max-time=1s", "option flag seems to contain an option"),
             ("x://host?flag=hunter2, time=1s", "option flag seems to contain an option"),
             ("x://host/hunter2&time=1s", "path seems to contain an option"),
             ("x://host?flag=hunter2 ", "ends with a space"),

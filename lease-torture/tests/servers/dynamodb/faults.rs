@@ -57,7 +57,7 @@ async fn each_fault_is_one_request_and_says_whether_it_may_have_applied() -> Res
     ] {
         rig.proxy.refuse("UpdateItem", code, message);
         let renewed = store.renew(&claim).await;
-        assert!(!format!("{renewed:?}").contains("hunter2"));
+        assert!(!format!("{renewed:#?}").contains("hunter2"));
         assert_error(renewed, kind, &[code]);
     }
     for (status, kind) in [

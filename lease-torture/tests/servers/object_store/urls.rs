@@ -21,7 +21,7 @@ fn a_bad_url_is_refused_with_its_cause_and_without_its_secret() {
         ("gs://bucket?region=x", "gs takes endpoint, poll, ca"),
     ] {
         let result = BucketStore::from_url_with_env(url, CREDENTIALS);
-        assert!(!format!("{result:?}").contains("hunter2"), "{url}");
+        assert!(!format!("{result:#?}").contains("hunter2"), "{url}");
         assert_error(result, ErrorKind::Invalid, &[cause]);
     }
 }
