@@ -87,9 +87,12 @@ impl Client {
                 == (timing, is_recipe, defaults(self))
                 && same.owner == owner
         });
-        let new = || Arc::new(Settings { client: self.clone(), owner, timing, is_recipe });
-        let settings = same.unwrap_or_else(new);
-        *latest = Arc::downgrade(&settings);
+        let settings = same.unwrap_or_else(|| {
+            let new = Arc::new(Settings { client: self.clone(), owner, timing, is_recipe });
+            *latest = Arc::downgrade(&new);
+            new
+        });
+        drop(latest);
         Ok(Handle::new(settings, name))
     }
 

@@ -90,18 +90,8 @@ impl Options {
     }
 
     pub(crate) fn checked_owner(&self) -> Result<Arc<str>, Error> {
-        if let Some(owner) = &self.owner {
-            return check_label("owner", owner).map(|()| owner.clone());
-        }
-        // The process id is kept beside it, because a fork changes that.
-        static DEFAULT: Mutex<Option<(u32, Arc<str>)>> = Mutex::new(None);
-        let (pid, mut default) = (std::process::id(), DEFAULT.lock());
-        if let Some((_, owner)) = default.as_ref().filter(|default| default.0 == pid) {
-            return Ok(owner.clone());
-        }
-        let owner = format!("{}:{pid}", gethostname::gethostname().to_string_lossy());
-        check_label("owner", &owner)?;
-        Ok(default.insert((pid, owner.into())).1.clone())
+        let Some(owner) = &self.owner else { return default_owner() };
+        check_label("owner", owner).map(|()| owner.clone())
     }
 
     /// The settings for a store with this [`horizon`](crate::Store::horizon).
@@ -133,6 +123,19 @@ impl Options {
         );
         Timing { ttl, margin, grace, request_timeout }
     }
+}
+
+/// `host:pid`. It is kept until the process forks, since a system call for each handle is costly.
+fn default_owner() -> Result<Arc<str>, Error> {
+    static KEPT: Mutex<Option<(forkguard::Guard, Arc<str>)>> = Mutex::new(None);
+    let mut kept = KEPT.lock();
+    kept.take_if(|(guard, _)| guard.detected_fork());
+    if let Some((_, owner)) = &*kept {
+        return Ok(owner.clone());
+    }
+    let owner = format!("{}:{}", gethostname::gethostname().to_string_lossy(), std::process::id());
+    check_label("owner", &owner)?;
+    Ok(kept.insert((forkguard::new(), owner.into())).1.clone())
 }
 
 fn within(what: &str, value: Duration, min: Duration, max: Duration) -> Result<Duration, Error> {

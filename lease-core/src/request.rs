@@ -1,12 +1,16 @@
 //! What every request to a store goes through: a limit, a timeout, retries, and context for errors.
 
-use std::time::Duration;
+use std::{
+    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
 use crate::{
     Client, Error, ErrorKind, Options,
+    clock::nanos,
     engine::{Access, Reply, Retry},
     meter,
 };
@@ -21,8 +25,9 @@ const LONGEST_STRETCH: Duration = Duration::from_mins(1);
 pub(crate) struct Requests {
     in_flight: Semaphore,
     login: Mutex<Access>,
-    /// How long the slowest of the recent answers took.
-    latency: Mutex<Duration>,
+    /// How many nanoseconds the slowest of the recent answers took. Every request reads it, so it has
+    /// no lock.
+    latency: AtomicU64,
 }
 
 impl Default for Requests {
@@ -105,14 +110,15 @@ impl Client {
 
     /// `timeout`, or more if the store has lately needed more than half of that.
     pub(crate) fn stretch(&self, timeout: Duration) -> Duration {
-        timeout.max((*self.requests().latency.lock() * 2).min(LONGEST_STRETCH))
+        let latency = Duration::from_nanos(self.requests().latency.load(Relaxed));
+        timeout.max((latency * 2).min(LONGEST_STRETCH))
     }
 
     /// Notes a success, which shows that the login works and how slow the store is.
     pub(crate) fn answered_in(&self, took: Duration) {
         self.requests().login.lock().accepted();
-        let mut latency = self.requests().latency.lock();
-        *latency = took.max(*latency * 7 / 8);
+        let took = nanos(took);
+        self.requests().latency.update(Relaxed, Relaxed, |latency| took.max(latency / 8 * 7));
     }
 
     /// Gives up on the connection of a request that got no answer, and returns the error for it.

@@ -31,6 +31,10 @@ fn bad(why: impl fmt::Display) -> Error {
     Error::invalid(format!("bad store URL: {why}"))
 }
 
+fn is_key(text: &str) -> bool {
+    is_made_of(text, "_-")
+}
+
 fn decode(text: &str) -> Result<String, Error> {
     let text = percent_decode_str(text).decode_utf8();
     Ok(text.map_err(|_| bad("a percent-encoded part is not UTF-8"))?.into_owned())
@@ -45,7 +49,7 @@ fn decode_exactly(what: impl fmt::Display, text: &str, wrong_signs: &str) -> Res
             "{what} has a stray space at one end or beside a '/'; {fix}"
         )));
     }
-    let is_option = |part: &str| part.split_once('=').is_some_and(|(key, _)| is_made_of(key, "_-"));
+    let is_option = |part: &str| part.split_once('=').is_some_and(|(key, _)| is_key(key));
     if text.split(|c| wrong_signs.contains(c)).skip(1).any(is_option) {
         return Err(bad(format_args!(
             "{what} seems to contain an option; put '?' before the first option and '&' before \
@@ -137,7 +141,7 @@ impl FromStr for StoreUrl {
         for pair in query.split('&').filter(|pair| !pair.is_empty()) {
             let (key, value) = pair
                 .split_once('=')
-                .filter(|(key, _)| is_made_of(key, "_-"))
+                .filter(|(key, _)| is_key(key))
                 .ok_or_else(|| bad("each option must read KEY=VALUE"))?;
             // PostgreSQL's `options=-c work_mem=1MB` is a command line, with such signs of its own.
             let wrong_signs = if key == "options" { "?" } else { WRONG_SIGNS };

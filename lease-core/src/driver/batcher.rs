@@ -14,8 +14,9 @@ use crate::{
     store::{Answer, Operation},
 };
 
-/// How many batches may be in flight. With several, the client and the store work at the same time.
-const SENDERS: usize = 2;
+/// How many batches may be in flight. With three, the store has one at hand while the client reads
+/// the answers to another.
+const SENDERS: usize = 3;
 /// How often a sender whose batch is slow looks for callers that have been queued for too long.
 const QUEUE_CHECK: Duration = Duration::from_millis(50);
 
