@@ -98,7 +98,7 @@ pub(super) async fn renewals_go_ahead_of_a_flood_of_acquires(cx: Cx) -> Result<(
     // With batches the queue takes far fewer round trips, so each must take longer.
     a.wire.delay(Direction::Reply, cx.ttl / if a.store.batch_size() > 1 { 10 } else { 40 });
     let began = Instant::now();
-    let flood = (0..(a.store.batch_size() * 16).max(2000)).map(|_| async {
+    let flood = (0..(a.store.batch_size() * 24).max(2000)).map(|_| async {
         let rival = a.handle.client().lease_with(&cx.name, &cx.options("rival"))?;
         while began.elapsed() < cx.ttl {
             ensure!(!matches!(rival.acquire().await, Ok(true)), "a rival got a held lease");

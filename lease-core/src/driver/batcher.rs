@@ -14,9 +14,9 @@ use crate::{
     store::{Answer, Operation},
 };
 
-/// How many batches may be in flight. With three, the store has one at hand while the client reads
-/// the answers to another.
-const SENDERS: usize = 3;
+/// How many requests may be in flight. With three, the store has one at hand while the client reads the
+/// answers to another. More would delay a renewal that has to share their connection.
+const IN_FLIGHT: usize = 3;
 /// How often a sender whose batch is slow looks for callers that have been queued for too long.
 const QUEUE_CHECK: Duration = Duration::from_millis(50);
 
@@ -95,7 +95,8 @@ impl Scheduler {
     fn enqueue(self: &Arc<Self>, client: &Client, operation: Operation, caller: Caller) {
         let mut queue = self.batcher.0.lock();
         queue.waiting.push_back((operation, caller));
-        if queue.senders < SENDERS && queue.waiting.len() > queue.idle_senders * self.batch_size {
+        let has_room = queue.senders + usize::from(queue.has_direct) < IN_FLIGHT;
+        if has_room && queue.waiting.len() > queue.idle_senders * self.batch_size {
             queue.senders += 1;
             queue.idle_senders += 1;
             drop(queue);

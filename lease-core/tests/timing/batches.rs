@@ -2,7 +2,10 @@
 
 use std::pin::pin;
 
-use futures_util::{FutureExt, future::try_join_all};
+use futures_util::{
+    FutureExt,
+    future::{try_join, try_join_all},
+};
 use lease_core::{Client, Error, ErrorKind, Guard, LossReason, Options};
 
 use crate::{
@@ -35,6 +38,21 @@ async fn a_lone_request_goes_at_once_and_those_behind_it_go_together() {
     let _guards = hold_many(&store, &client, 10 * BATCH + 1).await;
     assert_eq!(store.sent(Op::Claim), [secs(0)]);
     assert_eq!(store.sent(Op::Batch).len(), 10);
+}
+
+#[tokio::test]
+async fn three_requests_are_in_flight_at_a_time() {
+    let (store, client) = batching();
+    store.always(Fate::Slow(millis(100)));
+    let claims = try_join_all((0..=5 * BATCH).map(|n| hold(&client, n)));
+    let later = async {
+        // These arrive once the lone request has made room for a batch.
+        client.clock().sleep(millis(150)).await;
+        try_join_all((0..BATCH).map(|n| hold(&client, format!("later-{n}")))).await
+    };
+    let _guards = store.time(try_join(claims, later)).await.0.unwrap();
+    assert_eq!(store.sent(Op::Claim), [secs(0)]);
+    assert_eq!(store.sent(Op::Batch), [0, 0, 100, 100, 150, 200].map(millis));
 }
 
 #[tokio::test]
