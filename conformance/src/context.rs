@@ -157,6 +157,12 @@ impl Node {
         self.losses.lock().clone()
     }
 
+    /// For a failure's message. It tells an overlap from a holder that starved and gave up in time.
+    pub(crate) fn state(&self) -> String {
+        let state = if self.lease.check_alive() { "is still alive" } else { "is no longer alive" };
+        format!("{} {state}, and its losses are {:?}", self.owner(), self.losses())
+    }
+
     /// Checks that the grant with `token` lasts for `duration` more.
     pub(crate) async fn keeps(&self, token: FencingToken, duration: Duration) -> Result<()> {
         sleep(duration).await;

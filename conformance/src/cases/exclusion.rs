@@ -171,7 +171,7 @@ pub(super) async fn a_successor_starts_only_after_a_slow_shutdown(cx: Cx) -> Res
         leading.notified().await;
         shutdown.notify_one();
         let guard = b.wait(cx.ttl * 2 + cx.soon()).await?;
-        ensure!(done.load(SeqCst), "B started while A was cleaning up");
+        ensure!(done.load(SeqCst), "B started while A was cleaning up; {}", a.state());
         Ok(guard.release().await?)
     };
     try_join!(election, successor).map(drop)

@@ -21,7 +21,8 @@ pub(super) async fn a_holder_that_recovers_holds_as_long_as_it_likes(cx: Cx) -> 
     a.wire.heal();
     let token = a.take().await?;
     let rival = async {
-        ensure!(b.handle.wait_timeout(cx.ttl * 3).await?.guard().is_none(), "B got a held lease");
+        let got = b.handle.wait_timeout(cx.ttl * 3).await?.guard();
+        ensure!(got.is_none(), "B got a held lease; {}", a.state());
         Ok(())
     };
     tokio::try_join!(a.keeps(token, cx.ttl * 3), rival)?;
@@ -101,7 +102,8 @@ pub(super) async fn renewals_go_ahead_of_a_flood_of_acquires(cx: Cx) -> Result<(
     let flood = (0..(a.store.batch_size() * 24).max(2000)).map(|_| async {
         let rival = a.handle.client().lease_with(&cx.name, &cx.options("rival"))?;
         while began.elapsed() < cx.ttl {
-            ensure!(!matches!(rival.acquire().await, Ok(true)), "a rival got a held lease");
+            let got = matches!(rival.acquire().await, Ok(true));
+            ensure!(!got, "a rival got a held lease; {}", a.state());
         }
         Ok(rival.stats().failures)
     });
